@@ -1,0 +1,1 @@
+"""The CPU back end: LLVM code generation, the thread pool and the native plan runner."""

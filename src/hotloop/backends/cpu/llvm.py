@@ -1,0 +1,58 @@
+"""Turns IR text into object code, and object code into callable addresses."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from hotloop.backends.cpu.target import Target
+
+VERSION = ".".join(map(str, llvm.llvm_version_info))
+
+llvm.initialize_all_targets()
+llvm.initialize_all_asmprinters()
+_library_numbers = itertools.count()
+
+
+@functools.cache
+def host_target() -> Target:
+    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
+
+
+@functools.cache
+def _machine(target: Target) -> Any:
+    factory = llvm.Target.from_triple(target.triple)
+    return factory.create_target_machine(target.cpu, target.features, opt=2, reloc="pic", codemodel="small")
+
+
+@functools.cache
+def _linker() -> Any:
+    return llvm.create_lljit_compiler()
+
+
+def compile_object(source: str, target: Target) -> bytes:
+    machine = _machine(target)
+    with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
+        module.triple, module.data_layout = target.triple, str(machine.target_data)
+        # The generators write explicit vectors, so the only IR pass needed is the one that makes variables registers.
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(0)))
+        return bytes(machine.emit_object(module))
+
+
+class Library:
+    """Loaded object code. Its addresses are valid for as long as this object lives."""
+
+    def __init__(self, code: bytes, names: Iterable[str]) -> None:
+        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        for name in names:
+            builder.export_symbol(name)
+        self._tracker = builder.link(_linker(), f"hotloop{next(_library_numbers)}")
+
+    def __getitem__(self, name: str) -> int:
+        return int(self._tracker[name])

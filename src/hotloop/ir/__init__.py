@@ -1,0 +1,1 @@
+"""What programs are made of: dtypes, sizes, ops, graphs and their derivatives."""
