@@ -1,0 +1,1 @@
+"""Training-step benchmarks of Hotloop against PyTorch, `torch.compile` and JAX."""
