@@ -33,6 +33,14 @@ class DType:
     def highest(self) -> float:
         return np.inf if self.is_float else True if self.is_bool else int(np.iinfo(self.numpy).max)
 
+    def convert(self, number: float) -> float:
+        """The Python number that a cast to this type gives. Integers wrap around."""
+        if self.is_integer and isinstance(number, int):
+            return (number - int(self.lowest)) % (1 << self.bits) + int(self.lowest)
+        with np.errstate(all="ignore"):
+            converted: float = np.array(number).astype(self.numpy).item()
+        return converted
+
     def __repr__(self) -> str:
         return self.name
 

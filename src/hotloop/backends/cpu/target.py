@@ -23,6 +23,11 @@ class Target:
         return 512 if self.has("avx512f") else 256 if self.has("avx2") else 128
 
     @property
+    def lanes(self) -> int:
+        """The width of a fused loop, in which every dtype has as many lanes as float32."""
+        return self.vector_bits // 32
+
+    @property
     def vector_registers(self) -> int:
         return 16 if self.is_x86 and self.vector_bits < 512 else 32
 

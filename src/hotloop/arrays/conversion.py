@@ -1,0 +1,142 @@
+"""Turns what users pass into tensors, values, numbers and shapes."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from hotloop.arrays.tensor import Tensor, wrap
+from hotloop.backends.reference.kernels import Array
+from hotloop.ir import elementwise as ops
+from hotloop.ir.composites import join
+from hotloop.ir.differentiation import alias
+from hotloop.ir.dtypes import FROM_NUMPY, DType, as_dtype, float32, int64
+from hotloop.ir.graph import Op
+from hotloop.runtime.recorder import record, record_unary
+from hotloop.runtime.values import Leaf, Value, value_type
+
+ShapeLike: TypeAlias = int | Sequence[int]
+
+
+def check_device(device: str | None) -> None:
+    if device not in (None, "cpu"):
+        raise ValueError(f"there is no device {device!r}; Hotloop runs on 'cpu'")
+
+
+def as_ints(sizes: ShapeLike) -> tuple[int, ...]:
+    if sizes.__class__ is tuple or (isinstance(sizes, Iterable) and getattr(sizes, "shape", None) != ()):
+        return tuple(map(operator.index, sizes))  # type: ignore[arg-type]
+    return (operator.index(sizes),)  # type: ignore[arg-type]
+
+
+def as_shape(sizes: ShapeLike) -> tuple[int, ...]:
+    shape = as_ints(sizes)
+    if shape and min(shape) < 0:
+        raise ValueError(f"shape {shape} has a negative size")
+    return shape
+
+
+def adopt(array: Array) -> Tensor:
+    """A tensor on a C-contiguous array that nothing else will write."""
+    return wrap(Value(value_type(FROM_NUMPY.get(array.dtype) or as_dtype(array.dtype), array.shape), array))
+
+
+def value_of(x: Any) -> Value:
+    if not isinstance(x, Tensor):
+        x = asarray(x)
+    return x._value or x._read()  # type: ignore[no-any-return]
+
+
+def _items(nested: Any) -> list[Any]:
+    """One item of each Python type in nested lists."""
+    if not isinstance(nested, list | tuple):
+        return [nested]
+    if not any(issubclass(kind, list | tuple) for kind in set(map(type, nested))):
+        return list(dict(zip(map(type, nested), nested, strict=True)).values())
+    return list({type(item): item for part in nested for item in _items(part)}.values())
+
+
+def asarray(obj: Any, /, *, dtype: DType | None = None, device: str | None = None, copy: bool | None = None) -> Tensor:
+    """Data from NumPy is copied and keeps its dtype. Python numbers become float32, int64 or bool."""
+    if obj.__class__ is np.ndarray and dtype is None and device is None and copy is None and obj.dtype in FROM_NUMPY:
+        return adopt(obj.copy())
+    check_device(device)
+    wanted = None if dtype is None else as_dtype(dtype)
+    if copy is False and not (isinstance(obj, Tensor) and wanted in (None, obj.dtype)):
+        raise ValueError("asarray: this takes a copy, and copy=False forbids one")
+    if isinstance(obj, Tensor):
+        return astype(obj, wanted or obj.dtype, copy=bool(copy))
+    items = _items(obj)
+    if any(isinstance(item, Tensor) for item in items):
+        return wrap(record(join, [value_of(asarray(part, dtype=wanted)) for part in obj], (0, True)))
+    if wanted is None:
+        obj = np.asarray(obj)
+        is_python_float = obj.dtype == np.float64 and all(type(item) in (bool, int, float) for item in items)
+        wanted = float32 if is_python_float else as_dtype(obj.dtype)
+    with np.errstate(over="ignore"):
+        return adopt(np.array(obj, wanted.numpy, order="C"))
+
+
+def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = None) -> Tensor:
+    """A copy of any array that speaks DLPack."""
+    return asarray(np.from_dlpack(x), device=device, copy=copy)
+
+
+def astype(x: Tensor, dtype: DType, /, *, copy: bool = True, device: str | None = None) -> Tensor:
+    check_device(device)
+    x, dtype = (x if isinstance(x, Tensor) else asarray(x)), as_dtype(dtype)
+    if dtype is not x.dtype:
+        return wrap(record_unary(ops.astype, value_of(x), (dtype,)))
+    if not copy:
+        return x
+    # Values never change, so a copy can share one, unless it has to be told apart in a backward pass.
+    value = value_of(x)
+    return wrap(record_unary(alias, value) if value.type.tracked else value)
+
+
+def rebuild(kind: type[Tensor], array: Array, requires_grad: bool) -> Tensor:
+    """Undoes pickling."""
+    value = value_of(asarray(array))
+    tensor = object.__new__(kind)
+    tensor._value = Value(value.type.twin, value.data, Leaf()) if requires_grad else value
+    return tensor
+
+
+def as_word(number: int) -> int:
+    """Run-time integers are passed as 64 signed bits."""
+    return int(int64.convert(number))
+
+
+def number_for(number: float, dtype: DType) -> float:
+    """A Python number that is about to be converted to `dtype`, checked to fit."""
+    if number.__class__ is not int:
+        return number
+    if dtype.is_float:
+        return float(number)
+    limits = int64 if dtype.is_bool else dtype
+    if not limits.lowest <= number <= limits.highest:
+        raise OverflowError(f"the Python integer {number} is out of range for {limits}")
+    return number if number <= int64.highest else as_word(number)
+
+
+def as_number(x: Any) -> float | None:
+    """A Python or NumPy scalar as a plain bool, int or float, and anything else as None."""
+    for kinds, plain in (((bool, np.bool_), bool), ((int, np.integer), int), ((float, np.floating), float)):
+        if isinstance(x, kinds):
+            return plain(x)  # type: ignore[no-any-return]
+    return None
+
+
+def operand(x: Any, op: Op, beside: DType) -> Value | float | None:
+    """The other operand of an op on a tensor of dtype `beside`, or None if it can't be one."""
+    number = x if x.__class__ is int else as_number(x)
+    if number is None:
+        return value_of(x) if isinstance(x, Tensor | np.ndarray | list | tuple) else None
+    if number.__class__ is int and not beside.is_float and isinstance(op, ops.Elementwise):
+        fits = beside.lowest <= number <= beside.highest
+        if op.domain == "floats" or (op.predicate and not fits):
+            return float(number)
+    return number_for(number, beside)

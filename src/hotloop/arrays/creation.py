@@ -1,0 +1,86 @@
+"""Functions that make new tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from hotloop.arrays.conversion import ShapeLike, as_number, as_shape, asarray, check_device, number_for
+from hotloop.arrays.tensor import Tensor, wrap
+from hotloop.ir.composites import fill
+from hotloop.ir.dtypes import DType, as_dtype, bool_, float32, int64
+from hotloop.runtime.recorder import record
+
+_DEFAULT_DTYPES = {bool: bool_, int: int64, float: float32}
+
+
+def full(shape: ShapeLike, fill_value: float, *, dtype: DType | None = None, device: str | None = None) -> Tensor:
+    check_device(device)
+    number = as_number(fill_value)
+    if number is None:
+        raise TypeError(f"full: the fill value must be a number, not {type(fill_value).__name__}; see broadcast_to")
+    dtype = _DEFAULT_DTYPES[type(number)] if dtype is None else as_dtype(dtype)
+    return wrap(record(fill, (number_for(number, dtype), as_shape(shape)), (dtype,)))
+
+
+def zeros(shape: ShapeLike, *, dtype: DType | None = None, device: str | None = None) -> Tensor:
+    return full(shape, 0, dtype=float32 if dtype is None else dtype, device=device)
+
+
+def ones(shape: ShapeLike, *, dtype: DType | None = None, device: str | None = None) -> Tensor:
+    return full(shape, 1, dtype=float32 if dtype is None else dtype, device=device)
+
+
+def full_like(x: Tensor, /, fill_value: float, *, dtype: DType | None = None, device: str | None = None) -> Tensor:
+    return full(x.shape, fill_value, dtype=x.dtype if dtype is None else dtype, device=device)
+
+
+def zeros_like(x: Tensor, /, *, dtype: DType | None = None, device: str | None = None) -> Tensor:
+    return full_like(x, 0, dtype=dtype, device=device)
+
+
+def ones_like(x: Tensor, /, *, dtype: DType | None = None, device: str | None = None) -> Tensor:
+    return full_like(x, 1, dtype=dtype, device=device)
+
+
+empty, empty_like = zeros, zeros_like
+
+
+def _with_default_dtype(array: Any, dtype: DType | None, device: str | None) -> Tensor:
+    """These are made at once, so that indices built from them are checked at the call."""
+    default = float32 if array.dtype.kind == "f" else None
+    return asarray(array, dtype=default if dtype is None else dtype, device=device)
+
+
+def arange(
+    start: float,
+    /,
+    stop: float | None = None,
+    step: float = 1,
+    *,
+    dtype: DType | None = None,
+    device: str | None = None,
+) -> Tensor:
+    if step == 0:
+        raise ValueError("arange: the step must not be zero")
+    return _with_default_dtype(np.arange(*((0, start) if stop is None else (start, stop)), step), dtype, device)
+
+
+def linspace(
+    start: float,
+    stop: float,
+    /,
+    num: int,
+    *,
+    dtype: DType | None = None,
+    device: str | None = None,
+    endpoint: bool = True,
+) -> Tensor:
+    return _with_default_dtype(np.linspace(start, stop, num, endpoint), dtype, device)
+
+
+def eye(
+    n_rows: int, n_cols: int | None = None, /, *, k: int = 0, dtype: DType | None = None, device: str | None = None
+) -> Tensor:
+    return _with_default_dtype(np.eye(n_rows, n_cols, k, np.float32), dtype, device)

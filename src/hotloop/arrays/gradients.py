@@ -1,0 +1,176 @@
+"""The tensor's side of differentiation: leaves, `.grad` and hooks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from hotloop.arrays.conversion import astype, value_of
+from hotloop.arrays.creation import zeros_like
+from hotloop.arrays.tensor import Tensor, wrap
+from hotloop.arrays.writing import Snapshot, update, write
+from hotloop.ir.differentiation import detach
+from hotloop.ir.elementwise import add
+from hotloop.runtime.backward import Target, backward, is_inside
+from hotloop.runtime.control import no_grad
+from hotloop.runtime.flush import compute, flush
+from hotloop.runtime.recorder import record_binary, record_unary
+from hotloop.runtime.trace import THREAD, set_grad_enabled
+from hotloop.runtime.values import Hook, Leaf, Value
+
+
+def with_origin(value: Value, origin: Any) -> Value:
+    """The same elements with another history, or with None, none."""
+    fresh = record_unary(detach, value) if value.data is None else Value(value.type, value.data)
+    fresh.type, fresh.origin = value.type.with_tracking(origin is not None), origin
+    return fresh
+
+
+def snapshot(tensor: Tensor) -> Snapshot:
+    """The tensor's present elements, without a copy."""
+    frozen = object.__new__(Snapshot)
+    frozen._value = with_origin(value_of(tensor), None)
+    return frozen
+
+
+def replace(tensor: Tensor, source: Tensor) -> None:
+    """Give a tensor the elements of another of its shape, unseen by gradients, and without a copy where it can be."""
+    with no_grad():
+        write(tensor, with_origin(value_of(astype(source, tensor.dtype, copy=False)), None))
+
+
+def clear_gradients(tensors: Iterable[Tensor], set_to_none: bool) -> None:
+    for tensor in tensors:
+        leaf = tensor._leaf()
+        if leaf is not None and leaf.grad is not None:
+            leaf.grad = None if set_to_none else zeros_like(leaf.grad)
+
+
+def set_requires_grad(tensor: Tensor, wanted: bool) -> None:
+    if bool(wanted) == tensor.requires_grad:
+        return
+    if wanted and not tensor.dtype.is_float:
+        raise TypeError(f"only a float tensor can require a gradient, not one of {tensor.dtype}")
+    if not tensor.is_leaf:
+        raise RuntimeError("only a leaf can stop requiring a gradient; use detach()")
+    if tensor._value is None:
+        tensor._gate = Leaf() if wanted else False
+    else:
+        tensor._value = with_origin(tensor._value, Leaf() if wanted else None)
+
+
+def set_grad(tensor: Tensor, gradient: Tensor | None) -> None:
+    leaf = tensor._leaf()
+    if gradient is not None:
+        if leaf is None:
+            raise RuntimeError("only a leaf that requires a gradient has a grad to assign")
+        if not isinstance(gradient, Tensor):
+            raise TypeError(f"grad must be a tensor or None, not {type(gradient).__name__}")
+        if gradient.shape != tensor.shape or gradient.dtype is not tensor.dtype:
+            raise ValueError(
+                f"grad must be {tensor.dtype} of shape {tensor.shape}, not {gradient.dtype} of {gradient.shape}"
+            )
+    if leaf is not None:
+        leaf.grad = gradient
+
+
+def target_of(tensor: Tensor) -> Target:
+    return tensor._leaf() or tensor._value or tensor._number
+
+
+def differentiate(
+    outputs: Sequence[Tensor],
+    cotangents: Sequence[Tensor | None],
+    targets: set[Target] | None,
+    retain_graph: bool | None,
+    create_graph: bool,
+) -> dict[Any, Value]:
+    # Views are read here, and must be tracked even if the caller has turned gradients off.
+    previous = set_grad_enabled(True)
+    try:
+        roots = [output._value or output._read() for output in outputs]
+        seeds = [_seed(root, cotangent) for root, cotangent in zip(roots, cotangents, strict=True)]
+    finally:
+        set_grad_enabled(previous)
+    return backward(
+        roots, seeds, targets, bool(create_graph), bool(create_graph if retain_graph is None else retain_graph)
+    )
+
+
+def _seed(root: Value, cotangent: Tensor | None) -> Value | None:
+    if not root.type.tracked:
+        raise RuntimeError("backward: this tensor does not depend on any that requires a gradient")
+    if cotangent is None:
+        if root.type.size != 1:
+            raise RuntimeError(f"backward: a tensor of shape {root.type.shape} needs its gradient passed in")
+        return None
+    seed = value_of(astype(cotangent, root.type.dtype, copy=False))
+    if seed.type.shape != root.type.shape:
+        raise ValueError(f"backward: a gradient of shape {seed.type.shape} for a tensor of shape {root.type.shape}")
+    return seed
+
+
+def accumulate(
+    outputs: Sequence[Tensor], cotangents: Sequence[Tensor | None], retain_graph: bool | None, create_graph: bool
+) -> None:
+    gradients = differentiate(outputs, cotangents, None, retain_graph, create_graph)
+    added = False
+    previous = set_grad_enabled(bool(create_graph))
+    try:
+        while gradients:
+            leaf, value = gradients.popitem()
+            if leaf.grad is None:
+                leaf.grad = wrap(value if create_graph or not value.type.tracked else with_origin(value, None))
+            else:
+                added = True
+                total = wrap(record_binary(add, value_of(leaf.grad), value))
+                if create_graph or leaf.grad.requires_grad:
+                    leaf.grad = total
+                else:
+                    update(leaf.grad, total)
+            del value
+    finally:
+        set_grad_enabled(previous)
+    if added:
+        flush()
+
+
+class HookHandle:
+    def __init__(self, hooks: list[Any], hook: Any) -> None:
+        self._hooks, self._hook = hooks, hook
+        hooks.append(hook)
+
+    def remove(self) -> None:
+        if self._hook in self._hooks:
+            self._hooks.remove(self._hook)
+
+
+def _hooks_of(tensor: Tensor) -> list[Hook]:
+    leaf = tensor._leaf()
+    if leaf is not None:
+        return leaf.hooks
+    if tensor._value is None:
+        # Each use of a view is a value of its own, so a view with a hook has to become one value.
+        tensor._value = tensor._read()
+        del tensor._base
+    value, trace = tensor._value, THREAD.trace
+    if is_inside(value, trace):
+        return trace.hooks.setdefault(value.register, [])
+    if value.origin is None:
+        compute(value)
+    assert isinstance(value.origin, tuple)
+    return value.origin[0].hooks.setdefault(value.origin[1], [])
+
+
+def register_hook(tensor: Tensor, hook: Callable[[Tensor], Tensor | None]) -> HookHandle:
+    if not tensor.requires_grad:
+        raise RuntimeError("register_hook: this tensor does not require a gradient")
+
+    def on_value(gradient: Value) -> Value:
+        replaced = hook(wrap(gradient))
+        value = gradient if replaced is None else value_of(replaced)
+        if value.type.plain != gradient.type.plain:
+            raise ValueError(f"a hook turned a gradient of type {gradient.type} into one of {value.type}")
+        return value
+
+    return HookHandle(_hooks_of(tensor), on_value)

@@ -1,0 +1,168 @@
+"""NumPy's indexing, for reads and writes."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hotloop.arrays.conversion import adopt, as_number, asarray, number_for, value_of
+from hotloop.arrays.tensor import Tensor, wrap
+from hotloop.arrays.views import slice_step
+from hotloop.arrays.writing import write
+from hotloop.ir.composites import fill
+from hotloop.ir.dtypes import DType, int64
+from hotloop.ir.elementwise import where
+from hotloop.ir.indexing import check_indices, gather, scatter
+from hotloop.ir.types import normalize_axis
+from hotloop.runtime.recorder import record
+from hotloop.runtime.values import Value
+
+_EVERYTHING = (None, None, None)
+
+
+def checked_indices(indices: Tensor, low: int, high: int, name: str, ignored: int | None = None) -> Value:
+    """Raises now if the indices are computed, and otherwise records a check that runs first in the flush."""
+    if not indices.dtype.is_integer:
+        raise IndexError(f"{name}: indices must be integers, not {indices.dtype}")
+    value = value_of(indices)
+    if indices._root().data is None and high:
+        record(check_indices, (value, low, high, 0 if ignored is None else ignored), (name,))
+        return value
+    elements = indices._elements()
+    # Seen as unsigned, a negative index is huge, so one pass clears the usual case.
+    if elements.size and np.maximum.reduce(elements.astype(np.uint64, copy=False), None) >= high:
+        bad = elements[((elements < low) | (elements >= high)) & (elements != ignored)]
+        if bad.size:
+            raise IndexError(f"{name}: index {bad[0]} is out of range for length {high}")
+    return value
+
+
+class _Index(NamedTuple):
+    """A basic index, then integer arrays along some axes of its result."""
+
+    view: Tensor
+    arrays: list[Value]
+    axes: tuple[int, ...]
+    position: int
+
+
+def _normalized(part: Any) -> Any:
+    if part is None or part is ...:
+        return part
+    if isinstance(part, slice):
+        return tuple([None if bound is None else operator.index(bound) for bound in (part.start, part.stop, part.step)])
+    if isinstance(part, int | np.integer) and not isinstance(part, bool):
+        return int(part)
+    if not isinstance(part, Tensor | np.ndarray | np.bool_ | list | tuple | range | bool):
+        raise IndexError(f"an index is made of integers, slices, None, ... and integer or bool arrays, not {part!r}")
+    array = asarray(part)
+    return array if array.size or hasattr(part, "dtype") else array.astype(int64)
+
+
+def _axes_taken(part: Any) -> int:
+    if isinstance(part, Tensor) and part.dtype.is_bool:
+        return part.ndim
+    return int(part is not None and part is not ...)
+
+
+def _parse(x: Tensor, key: Any) -> _Index:
+    parts = [_normalized(part) for part in (key if isinstance(key, tuple) else (key,))]
+    if not any(isinstance(part, Tensor) for part in parts):
+        return _Index(x._view(slice_step(x._layout(), parts)), [], (), 0)
+    basic: list[Any] = []
+    arrays: dict[int, Tensor] = {}
+    masks: list[tuple[int, tuple[int, ...]]] = []
+    axis, starts = 0, []
+    for part in parts:
+        starts.append(axis)
+        if not isinstance(part, Tensor):
+            basic.append(part)
+            axis += x.ndim - sum(map(_axes_taken, parts)) if part is ... else not isinstance(part, int)
+            continue
+        indices = [part]
+        if part.dtype.is_bool:
+            masks.append((axis, part.shape or (1,)))
+            indices = [adopt(found.astype(np.int64)) for found in np.atleast_1d(part._elements()).nonzero()]
+        basic += [_EVERYTHING if _axes_taken(part) else None] * len(indices)
+        arrays.update(enumerate(indices, axis))
+        axis += len(indices)
+    view = x._view(slice_step(x._layout(), basic))
+    for start, shape in masks:
+        if view.shape[start : start + len(shape)] != shape:
+            raise IndexError(f"a mask of shape {shape} does not match the tensor of shape {x.shape}")
+    # As in NumPy, the arrays' axes stay in place if the arrays and integers stand together, and otherwise go first.
+    advanced = [position for position, part in enumerate(parts) if isinstance(part, Tensor | int)]
+    together = advanced[-1] - advanced[0] == len(advanced) - 1
+    values = [checked_indices(array, -view.shape[n], view.shape[n], "index") for n, array in arrays.items()]
+    return _Index(view, values, tuple(arrays), starts[advanced[0]] if together else 0)
+
+
+def select(x: Tensor, key: Any) -> Tensor:
+    view, arrays, axes, position = _parse(x, key)
+    return wrap(record(gather, (value_of(view), *arrays), (axes, position))) if arrays else view
+
+
+def _written(values: Any, dtype: DType, rank: int) -> Value | float:
+    number = as_number(values)
+    if number is not None:
+        return number_for(number, dtype)
+    tensor = values if isinstance(values, Tensor) else asarray(values, dtype=dtype)
+    extra = tensor.ndim - rank
+    return value_of(tensor.reshape(tensor.shape[extra:]) if extra > 0 and set(tensor.shape[:extra]) == {1} else tensor)
+
+
+def assign(x: Tensor, key: Any, values: Any) -> None:
+    dtype = x.dtype
+    if isinstance(key, Tensor) and key.dtype.is_bool and key.shape == x.shape and as_number(values) is not None:
+        # No positions are needed, so the mask can stay pending.
+        filler = record(fill, (_written(values, dtype, 0), ()), (dtype,))
+        write(x, record(where, (value_of(key), filler, value_of(x))))
+        return
+    view, arrays, axes, position = _parse(x, key)
+    if arrays:
+        rank = view.ndim - len(axes) + max(len(array.type.shape) for array in arrays)
+        write(view, record(scatter, (value_of(view), _written(values, dtype, rank), *arrays), (axes, position, False)))
+    else:
+        write(view, record(fill, (_written(values, dtype, view.ndim), view.shape), (dtype,)))
+
+
+def take(x: Tensor, indices: Tensor, /, *, axis: int | None = None) -> Tensor:
+    x = asarray(x)
+    if axis is None and x.ndim != 1:
+        raise ValueError("take: an axis is required unless the tensor has just one")
+    axis = normalize_axis(axis or 0, x.ndim)
+    positions = checked_indices(asarray(indices), -x.shape[axis], x.shape[axis], "take")
+    return wrap(record(gather, (value_of(x), positions), ((axis,), axis)))
+
+
+def _along_axis(x: Tensor, indices: Tensor, axis: int, name: str) -> list[Value]:
+    if indices.ndim != x.ndim:
+        raise ValueError(f"{name}: indices of shape {indices.shape} for a tensor of shape {x.shape}")
+    axis = normalize_axis(axis, x.ndim)
+    return [
+        checked_indices(indices, -size, size, name)
+        if n == axis
+        else value_of(adopt(np.arange(size).reshape((size,) + (1,) * (x.ndim - n - 1))))
+        for n, size in enumerate(x.shape)
+    ]
+
+
+def take_along_axis(x: Tensor, indices: Tensor, /, *, axis: int = -1) -> Tensor:
+    x = asarray(x)
+    arrays = _along_axis(x, asarray(indices), axis, "take_along_axis")
+    return wrap(record(gather, (value_of(x), *arrays), (tuple(range(x.ndim)), 0)))
+
+
+def scatter_add(x: Tensor, indices: Tensor, values: Tensor | float, /, *, axis: int = -1) -> Tensor:
+    """A copy of `x` with `values` added at the positions that `take_along_axis` would read. Repeats add up."""
+    x = asarray(x)
+    arrays = _along_axis(x, asarray(indices), axis, "scatter_add")
+    operands = (value_of(x), _written(values, x.dtype, x.ndim), *arrays)
+    return wrap(record(scatter, operands, (tuple(range(x.ndim)), 0, True)))
+
+
+def nonzero(x: Tensor, /) -> tuple[Tensor, ...]:
+    """The size of the result depends on the elements, so this computes `x`."""
+    return tuple(adopt(positions.astype(np.int64)) for positions in asarray(x)._elements().nonzero())

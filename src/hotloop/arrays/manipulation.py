@@ -1,0 +1,134 @@
+"""Functions that rearrange elements. Those that are views in NumPy are views here."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Sequence
+
+from hotloop.arrays.conversion import ShapeLike, as_ints, as_shape, asarray, value_of
+from hotloop.arrays.creation import arange, zeros
+from hotloop.arrays.tensor import Tensor, wrap
+from hotloop.arrays.views import broadcast_step, permute_step, reshape_step
+from hotloop.ir import movement
+from hotloop.ir.composites import join
+from hotloop.ir.elementwise import where
+from hotloop.ir.sizes import hints
+from hotloop.ir.types import Axes, broadcast_shapes, normalize_axes, normalize_axis
+from hotloop.runtime.recorder import record, record_unary
+
+
+def _tensor(x: Tensor) -> Tensor:
+    return x if isinstance(x, Tensor) else asarray(x)
+
+
+def reshape(x: Tensor, /, shape: ShapeLike, *, copy: bool | None = None) -> Tensor:
+    x = _tensor(x)
+    sizes, step = reshape_step(x._layout(), as_ints(shape))
+    if step is not None and not copy:
+        return x._view(step)
+    if copy is False:
+        raise ValueError(f"reshape: shape {sizes} takes a copy of this view, and copy=False forbids one")
+    return wrap(record_unary(movement.reshape, value_of(x), (), sizes))
+
+
+def permute_dims(x: Tensor, /, axes: Sequence[int]) -> Tensor:
+    x = _tensor(x)
+    return x._view(permute_step(x._layout(), as_ints(axes)))
+
+
+def swapaxes(x: Tensor, axis1: int, axis2: int, /) -> Tensor:
+    axes = list(range(x.ndim))
+    first, second = normalize_axis(axis1, len(axes)), normalize_axis(axis2, len(axes))
+    axes[first], axes[second] = second, first
+    return permute_dims(x, tuple(axes))
+
+
+def matrix_transpose(x: Tensor, /) -> Tensor:
+    return swapaxes(x, -1, -2)
+
+
+def moveaxis(x: Tensor, source: ShapeLike, destination: ShapeLike, /) -> Tensor:
+    sources, destinations = normalize_axes(as_ints(source), x.ndim), normalize_axes(as_ints(destination), x.ndim)
+    if len(sources) != len(destinations):
+        raise ValueError(f"moveaxis: {len(sources)} axes to move, but {len(destinations)} destinations")
+    moved, others = dict(zip(destinations, sources, strict=True)), (n for n in range(x.ndim) if n not in sources)
+    return permute_dims(x, [moved[n] if n in moved else next(others) for n in range(x.ndim)])
+
+
+def broadcast_to(x: Tensor, /, shape: ShapeLike) -> Tensor:
+    x = _tensor(x)
+    return x._view(broadcast_step(x._layout(), as_shape(shape)))
+
+
+def broadcast_arrays(*arrays: Tensor) -> tuple[Tensor, ...]:
+    shape = hints(broadcast_shapes((), *[x.shape for x in arrays]))
+    return tuple(broadcast_to(x, shape) for x in arrays)
+
+
+def expand_dims(x: Tensor, /, axis: ShapeLike = 0) -> Tensor:
+    rank = x.ndim + len(as_ints(axis))
+    axes = normalize_axes(as_ints(axis), rank)
+    return _tensor(x)[tuple([None if n in axes else slice(None) for n in range(rank)])]
+
+
+def squeeze(x: Tensor, /, axis: Axes = None) -> Tensor:
+    axes = [n for n, size in enumerate(x.shape) if size == 1] if axis is None else normalize_axes(axis, x.ndim)
+    if any(x.shape[n] != 1 for n in axes):
+        raise ValueError(f"squeeze: axis {axis} of shape {x.shape} is not of length 1")
+    return _tensor(x)[tuple([0 if n in axes else slice(None) for n in range(x.ndim)])]
+
+
+def flip(x: Tensor, /, *, axis: Axes = None) -> Tensor:
+    axes = normalize_axes(axis, x.ndim)
+    return _tensor(x)[tuple([slice(None, None, -1 if n in axes else None) for n in range(x.ndim)])]
+
+
+def _join(name: str, arrays: Sequence[Tensor], axis: int, new_axis: bool) -> Tensor:
+    values = [value_of(x) for x in arrays]
+    if not values:
+        raise ValueError(f"{name}: needs at least one tensor")
+    return wrap(record(join, values, (operator.index(axis), new_axis)))
+
+
+def concat(arrays: Sequence[Tensor], /, *, axis: int | None = 0) -> Tensor:
+    return _join("concat", [reshape(x, -1) for x in arrays] if axis is None else arrays, axis or 0, False)
+
+
+def stack(arrays: Sequence[Tensor], /, *, axis: int = 0) -> Tensor:
+    return _join("stack", arrays, axis, True)
+
+
+def unstack(x: Tensor, /, *, axis: int = 0) -> tuple[Tensor, ...]:
+    before = (slice(None),) * normalize_axis(axis, x.ndim)
+    return tuple(_tensor(x)[(*before, position)] for position in range(x.shape[axis]))
+
+
+def split(x: Tensor, indices_or_sections: ShapeLike, /, axis: int = 0) -> list[Tensor]:
+    """As in NumPy: into so many equal parts, or at the given positions."""
+    x, before = _tensor(x), (slice(None),) * normalize_axis(axis, x.ndim)
+    length = x.shape[axis]
+    if getattr(indices_or_sections, "shape", None) == () or isinstance(indices_or_sections, int):
+        (count,) = as_ints(indices_or_sections)
+        if count < 1 or length % count:
+            raise ValueError(f"split: an axis of length {length} does not divide into {count} equal parts")
+        cuts = tuple(length // count * part for part in range(1, count))
+    else:
+        cuts = as_ints(indices_or_sections)
+    return [x[(*before, slice(start, stop))] for start, stop in itertools.pairwise((0, *cuts, length))]
+
+
+def _triangle(x: Tensor, k: int, lower: bool) -> Tensor:
+    if x.ndim < 2:
+        raise ValueError(f"a triangle needs at least two axes, not shape {x.shape}")
+    diagonal = arange(x.shape[-1]) - arange(x.shape[-2])[:, None]
+    keep = diagonal <= k if lower else diagonal >= k
+    return wrap(record(where, (value_of(keep), value_of(x), value_of(zeros((), dtype=x.dtype)))))
+
+
+def tril(x: Tensor, /, *, k: int = 0) -> Tensor:
+    return _triangle(x, k, lower=True)
+
+
+def triu(x: Tensor, /, *, k: int = 0) -> Tensor:
+    return _triangle(x, k, lower=False)

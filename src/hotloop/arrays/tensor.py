@@ -1,0 +1,413 @@
+"""The tensor: a mutable handle on an immutable value, or a view of another tensor."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
+
+import numpy as np
+
+from hotloop.arrays.views import STEPS, Layout, ViewStep, detach_step
+from hotloop.backends.reference.kernels import Array
+from hotloop.ir import elementwise as ops
+from hotloop.ir.contraction import matmul
+from hotloop.ir.differentiation import detach
+from hotloop.ir.dtypes import DType
+from hotloop.ir.graph import Op
+from hotloop.ir.types import Axes
+from hotloop.runtime.flush import compute
+from hotloop.runtime.recorder import record_binary, record_unary
+from hotloop.runtime.trace import THREAD
+from hotloop.runtime.values import Leaf, Value
+
+if TYPE_CHECKING:
+    from hotloop.arrays.gradients import HookHandle
+
+TensorLike: TypeAlias = "Tensor | Array | float"
+Operator: TypeAlias = Callable[["Tensor", Any], "Tensor"]
+
+_new = object.__new__
+_view_numbers = itertools.count()
+
+PYTORCH_SPELLINGS = {
+    "view": "reshape",
+    "unsqueeze": "hl.expand_dims(x, axis=...) or x[None]",
+    "permute": "hl.permute_dims",
+    "transpose": "hl.swapaxes or x.mT",
+    "expand": "hl.broadcast_to",
+    "clone": "copy",
+    "contiguous": "copy, or nothing: layout is the compiler's choice",
+    "clamp": "clip",
+    "numel": "size",
+    "dim": "ndim",
+    "masked_fill": "hl.where",
+    "to": "astype or to_device",
+    "float": "astype(hl.float32)",
+    "double": "astype(hl.float64)",
+    "long": "astype(hl.int64)",
+    "cat": "hl.concat",
+    "tensor": "hl.asarray",
+    "from_numpy": "hl.asarray",
+    "randn": "hl.random.normal",
+    "rand": "hl.random.uniform",
+    "manual_seed": "hl.random.seed",
+}
+
+
+def _operator(op: Op, reflected: bool = False) -> Operator:
+    def method(self: Tensor, other: Any) -> Tensor:
+        x = self._value or self._read()
+        if isinstance(other, Tensor):
+            y = other._value or other._read()
+        elif other.__class__ is float:
+            y = other
+        elif (y := conversion.operand(other, op, x.type.dtype)) is None:
+            return NotImplemented  # type: ignore[no-any-return]
+        result = _new(Tensor)
+        result._value = record_binary(op, y, x) if reflected else record_binary(op, x, y)
+        return result
+
+    return method
+
+
+def _in_place(compute_result: Operator) -> Operator:
+    def method(self: Tensor, other: Any) -> Tensor:
+        result = compute_result(self, other)
+        if result is not NotImplemented:
+            writing.update(self, result)
+            return self
+        return result
+
+    return method
+
+
+def _operators(op: Op) -> tuple[Operator, Operator, Operator]:
+    return _operator(op), _operator(op, reflected=True), _in_place(_operator(op))
+
+
+class Tensor:
+    """An n-dimensional array. Make one with `hl.asarray`, `hl.zeros` and the like.
+
+    A view has no value of its own. Each use records its step on its base's value of that moment, so writes pass both
+    ways and a view pins nothing. Its gate says whether gradients pass to the base, or is the leaf that they stop at.
+    """
+
+    __slots__ = ("__weakref__", "_base", "_gate", "_number", "_step", "_value")
+    _value: Value | None
+    _base: Tensor
+    _step: ViewStep
+    _gate: bool | Leaf
+    _number: int
+
+    __array_priority__ = 100
+
+    def __init__(self) -> None:
+        raise TypeError("make a tensor with hl.asarray, hl.zeros and the like")
+
+    def _read(self) -> Value:
+        base, step, gate = self._base, self._step, self._gate
+        source = base._value or base._read()
+        trace = THREAD.trace
+        value = record_unary(step.op, source, step.attributes, step.sizes)
+        if gate is True:
+            if value.type.tracked:
+                trace.view_reads[value.register] = self._number
+            return value
+        if value.type.tracked:
+            value = record_unary(detach, value)
+        if gate is not False:
+            value.type, value.origin = value.type.twin, gate
+        return value
+
+    def _view(self, step: ViewStep) -> Tensor:
+        view = _new(Tensor)
+        view._value, view._base, view._step, view._number = None, self, step, next(_view_numbers)
+        view._gate = THREAD.trace.settings.grad_enabled
+        return view
+
+    def _layout(self) -> Layout:
+        return self._step if self._value is None else self._value.type
+
+    def _root(self) -> Value:
+        return self._value or self._base._root()
+
+    def _elements(self) -> Array:
+        """Computes the tensor. The array shares its memory, and must not be written."""
+        if self._value is None:
+            return self._step.on_numpy(self._base._elements())
+        data: Array = self._value.data
+        return compute(self._value) if data is None else data
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._step.shape if self._value is None else self._value.type.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._root().type.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return self._layout().size
+
+    @property
+    def device(self) -> str:
+        return "cpu"
+
+    def to_device(self, device: str, /) -> Tensor:
+        conversion.check_device(device)
+        return self
+
+    @property
+    def T(self) -> Tensor:
+        return manipulation.permute_dims(self, tuple(reversed(range(self.ndim))))
+
+    @property
+    def mT(self) -> Tensor:
+        return manipulation.matrix_transpose(self)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a tensor with no axes has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, key: Any) -> Tensor:
+        # The memo holds only basic indices of plain ints. Slices can't be hashed, and True and 1.0 must not pass for 1.
+        parts: list[Any] = [self._step if self._value is None else self._value.type]
+        for part in key if key.__class__ is tuple else (key,):
+            if part.__class__ is slice:
+                parts.append((part.start, part.stop, part.step))
+            elif part.__class__ is int or part is None or part is ...:
+                parts.append(part)
+            else:
+                return indexing.select(self, key)
+        try:
+            return self._view(STEPS[tuple(parts)])
+        except (KeyError, TypeError):
+            pass
+        return indexing.select(self, key)
+
+    def __setitem__(self, key: Any, values: Any) -> None:
+        indexing.assign(self, key, values)
+
+    __add__, __radd__, __iadd__ = _operators(ops.add)
+    __sub__, __rsub__, __isub__ = _operators(ops.subtract)
+    __mul__, __rmul__, __imul__ = _operators(ops.multiply)
+    __truediv__, __rtruediv__, __itruediv__ = _operators(ops.divide)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators(ops.floor_divide)
+    __mod__, __rmod__, __imod__ = _operators(ops.remainder)
+    __matmul__, __rmatmul__, __imatmul__ = _operators(matmul)
+    __and__, __rand__, __iand__ = _operators(ops.bitwise_and)
+    __or__, __ror__, __ior__ = _operators(ops.bitwise_or)
+    __xor__, __rxor__, __ixor__ = _operators(ops.bitwise_xor)
+    __lshift__, __rlshift__, __ilshift__ = _operators(ops.left_shift)
+    __rshift__, __rrshift__, __irshift__ = _operators(ops.right_shift)
+    __lt__, __gt__ = _operator(ops.less), _operator(ops.less, reflected=True)
+    __le__, __ge__ = _operator(ops.less_equal), _operator(ops.less_equal, reflected=True)
+    __eq__ = _operator(ops.equal)  # type: ignore[assignment]
+    __ne__ = _operator(ops.not_equal)  # type: ignore[assignment]
+    __hash__ = object.__hash__
+    __rpow__ = _operator(ops.power, reflected=True)
+
+    def __pow__(self, exponent: TensorLike) -> Tensor:
+        return elementwise.pow(self, exponent)
+
+    __ipow__ = _in_place(__pow__)
+
+    def __neg__(self) -> Tensor:
+        return wrap(record_unary(ops.negative, self._value or self._read()))
+
+    def __pos__(self) -> Tensor:
+        return self.copy()
+
+    def __abs__(self) -> Tensor:
+        return elementwise.abs(self)
+
+    def __invert__(self) -> Tensor:
+        return elementwise.bitwise_invert(self)
+
+    def item(self) -> Any:
+        elements = self._elements()
+        if elements.size != 1:
+            raise ValueError(f"only a tensor of one element is a Python number; this one has shape {self.shape}")
+        return elements.item()
+
+    def tolist(self) -> Any:
+        return self._elements().tolist()
+
+    def numpy(self) -> Array:
+        """The elements as they are now, read-only and without a copy."""
+        array = self._elements().view()
+        array.flags.writeable = False
+        return array
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self.numpy(), dtype, copy=copy)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        # Consumers may ignore DLPack's read-only flag, so they get a copy.
+        if options.pop("copy", None) is False:
+            raise BufferError("a tensor is exported through DLPack as a copy")
+        return np.array(self._elements()).__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return np.empty(0).__dlpack_device__()
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __index__(self) -> int:
+        if self.shape or not self.dtype.is_integer:
+            raise TypeError(f"only an integer tensor with no axes is an index, not {self.dtype} of shape {self.shape}")
+        return operator.index(self.item())
+
+    def __format__(self, specification: str) -> str:
+        return format(self.item(), specification) if specification or not self.shape else repr(self)
+
+    def __repr__(self) -> str:
+        prefix = f"{type(self).__name__}("
+        elements = np.array2string(self._elements(), separator=", ", prefix=prefix)
+        shape = f", shape={self.shape}" if not self.size else ""
+        return f"{prefix}{elements}{shape}, dtype={self.dtype}{', requires_grad=True' if self.requires_grad else ''})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        arguments = (type(self), np.array(self._elements()), self.requires_grad)
+        return conversion.rebuild, arguments, getattr(self, "__dict__", None) or None
+
+    @property
+    def requires_grad(self) -> bool:
+        if self._value is not None:
+            return self._value.type.tracked
+        return self._base.requires_grad if self._gate is True else self._gate is not False
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        gradients.set_requires_grad(self, wanted)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        gradients.set_requires_grad(self, requires_grad)
+        return self
+
+    def _leaf(self) -> Leaf | None:
+        origin = self._gate if self._value is None else self._value.origin
+        return origin if isinstance(origin, Leaf) else None
+
+    @property
+    def is_leaf(self) -> bool:
+        return self._leaf() is not None or not self.requires_grad
+
+    @property
+    def grad(self) -> Tensor | None:
+        leaf = self._leaf()
+        return None if leaf is None else leaf.grad
+
+    @grad.setter
+    def grad(self, gradient: Tensor | None) -> None:
+        gradients.set_grad(self, gradient)
+
+    def backward(
+        self, gradient: Tensor | None = None, retain_graph: bool | None = None, create_graph: bool = False
+    ) -> None:
+        """Add this tensor's gradient to the `grad` of every leaf that it depends on."""
+        gradients.accumulate([self], [gradient], retain_graph, create_graph)
+
+    def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> HookHandle:
+        """Call `hook` with this tensor's gradient in each backward pass. What it returns replaces the gradient."""
+        return gradients.register_hook(self, hook)
+
+    def detach(self) -> Tensor:
+        """A view through which no gradient flows."""
+        view = self._view(detach_step(self._layout()))
+        view._gate = False
+        return view
+
+    def copy(self) -> Tensor:
+        return conversion.asarray(self, copy=True)
+
+    def astype(self, dtype: DType, /, *, copy: bool = True) -> Tensor:
+        return conversion.astype(self, dtype, copy=copy)
+
+    def reshape(self, *shape: int | Sequence[int]) -> Tensor:
+        return manipulation.reshape(self, shape[0] if len(shape) == 1 else shape)  # type: ignore[arg-type]
+
+    def squeeze(self, axis: Axes = None) -> Tensor:
+        return manipulation.squeeze(self, axis)
+
+    def flatten(self) -> Tensor:
+        return manipulation.reshape(self, -1, copy=True)
+
+    def clip(self, min: TensorLike | None = None, max: TensorLike | None = None) -> Tensor:
+        return elementwise.clip(self, min, max)
+
+    def sum(self, axis: Axes = None, *, dtype: DType | None = None, keepdims: bool = False) -> Tensor:
+        return statistics.sum(self, axis=axis, dtype=dtype, keepdims=keepdims)
+
+    def prod(self, axis: Axes = None, *, dtype: DType | None = None, keepdims: bool = False) -> Tensor:
+        return statistics.prod(self, axis=axis, dtype=dtype, keepdims=keepdims)
+
+    def mean(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        return statistics.mean(self, axis=axis, keepdims=keepdims)
+
+    def var(self, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
+        return statistics.var(self, axis=axis, correction=ddof, keepdims=keepdims)
+
+    def std(self, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
+        return statistics.std(self, axis=axis, correction=ddof, keepdims=keepdims)
+
+    def min(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        return statistics.min(self, axis=axis, keepdims=keepdims)
+
+    def max(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        return statistics.max(self, axis=axis, keepdims=keepdims)
+
+    def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+        return statistics.argmin(self, axis=axis, keepdims=keepdims)
+
+    def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+        return statistics.argmax(self, axis=axis, keepdims=keepdims)
+
+    def any(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        return statistics.any(self, axis=axis, keepdims=keepdims)
+
+    def all(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        return statistics.all(self, axis=axis, keepdims=keepdims)
+
+
+def pytorch_spelling_error(name: str) -> AttributeError:
+    return AttributeError(f"{name} is PyTorch's spelling; Hotloop's is {PYTORCH_SPELLINGS[name]}")
+
+
+def _refusal(name: str) -> property:
+    def refuse(self: Tensor) -> None:
+        raise pytorch_spelling_error(name)
+
+    return property(refuse)
+
+
+# Properties, because a `__getattr__` would slow every attribute look-up on the hot path.
+for _name in PYTORCH_SPELLINGS:
+    setattr(Tensor, _name, _refusal(_name))
+
+
+def wrap(value: Value) -> Tensor:
+    tensor = _new(Tensor)
+    tensor._value = value
+    return tensor
+
+
+from hotloop.arrays import conversion, elementwise, gradients, indexing, manipulation, statistics, writing  # noqa: E402

@@ -1,0 +1,71 @@
+"""A write points a handle at a new value. Through a view, it gives the base a new value too."""
+
+from __future__ import annotations
+
+from hotloop.arrays.tensor import Tensor
+from hotloop.ir import movement
+from hotloop.ir.differentiation import alias, detach, in_the_place_of
+from hotloop.ir.elementwise import astype
+from hotloop.runtime.control import enable_grad, no_grad
+from hotloop.runtime.recorder import note_overwrite, record, record_binary, record_unary
+from hotloop.runtime.trace import is_grad_enabled
+from hotloop.runtime.values import Leaf, Value
+
+
+class Snapshot(Tensor):
+    """A tensor that refuses writes, where a write would otherwise be lost without a word."""
+
+    __slots__ = ()
+
+
+def _in_base(view: Tensor, new: Value) -> Value:
+    """The base's value, with the view's elements replaced."""
+    base, step = view._base, view._step
+    if step.op is movement.slice_ and step.sizes is not None:
+        return record(movement.update_slice, (base._value or base._read(), new, step.sizes), step.attributes)
+    if step.op is movement.reshape:
+        return record_unary(movement.reshape, new, (), base.shape)
+    if step.op is movement.permute_dims:
+        return record_unary(movement.permute_dims, new, (movement.inverse_permutation(step.attributes[0]),))
+    if step.op is detach:
+        return record_unary(alias, new)
+    raise ValueError("a broadcast view is read-only; write to a copy of it")
+
+
+def write(tensor: Tensor, new: Value) -> None:
+    """`new` was just recorded, has the tensor's dtype and shape, and is no other tensor's value."""
+    if isinstance(tensor, Snapshot):
+        raise ValueError("a state_dict is a read-only snapshot; change a copy, and pass that to load_state_dict")
+    leaf, old = tensor._leaf(), tensor._value
+    if leaf is not None and is_grad_enabled():
+        raise RuntimeError("a leaf that requires a gradient can be written only under hl.no_grad()")
+    if old is None:
+        if tensor._gate is True:
+            write(tensor._base, _in_base(tensor, new))
+            return
+        with no_grad():
+            write(tensor._base, _in_base(tensor, new))
+        if new.type.tracked:
+            # The view has gained a history that its base must not share, so the two part.
+            tensor._value = new
+            del tensor._base
+        return
+    if isinstance(leaf, Leaf):
+        new.type, new.origin = old.type, leaf
+    elif old.type.tracked and not is_grad_enabled():
+        with enable_grad():
+            new = record_binary(in_the_place_of, new, old)
+    note_overwrite(new, old)
+    tensor._value = new
+
+
+def update(tensor: Tensor, result: Tensor) -> None:
+    """Finish an in-place operator."""
+    new, dtype = result._value or result._read(), tensor.dtype
+    if new.type.shape != tensor.shape:
+        raise ValueError(f"a result of shape {new.type.shape} cannot be written to a tensor of shape {tensor.shape}")
+    if new.type.dtype is not dtype:
+        if (new.type.dtype.is_float, new.type.dtype.is_bool) != (dtype.is_float, dtype.is_bool):
+            raise TypeError(f"a {new.type.dtype} result cannot be written to a tensor of {dtype}; convert with astype")
+        new = record_unary(astype, new, (dtype,))
+    write(tensor, new)

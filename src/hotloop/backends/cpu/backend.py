@@ -1,0 +1,42 @@
+"""The CPU as a device: what it offers natively, and how it loads a plan."""
+
+from __future__ import annotations
+
+import functools
+
+from hotloop.backends.cpu.elementwise import EMITTERS
+from hotloop.backends.cpu.executable import CpuExecutable
+from hotloop.backends.cpu.kernels import KernelStore
+from hotloop.backends.cpu.matmul_lowering import lower_as_reduction, lower_product
+from hotloop.backends.cpu.row_access import lower_put, lower_take
+from hotloop.backends.cpu.target import Target
+from hotloop.compiler.lowering import lower_elementwise, lower_reduction
+from hotloop.compiler.plan import Plan
+from hotloop.compiler.registry import Registry
+from hotloop.ir import reductions
+from hotloop.ir.contraction import matrix_product
+from hotloop.ir.dtypes import INTEGERS, bool_, float16, float32, float64
+from hotloop.ir.elementwise import astype, power
+from hotloop.ir.indexing import put_rows, take_rows
+
+_FLOATS = (float32, float64)
+_COMPUTED = (bool_, *INTEGERS, *_FLOATS)
+
+
+class CpuBackend:
+    def __init__(self, target: Target) -> None:
+        self._store = KernelStore(target)
+        self.registry = registry = Registry(target.lanes)
+        registry.offer([op for op in EMITTERS if op is not power], _COMPUTED, lower_elementwise)
+        registry.offer([power], _FLOATS, lower_elementwise)
+        registry.offer([astype], _COMPUTED, lower_elementwise)
+        if target.has("f16c") or not target.is_x86:
+            registry.offer([astype], (float16, float32), lower_elementwise)
+        registry.offer([reductions.sum_, reductions.prod, reductions.max_, reductions.min_], _COMPUTED, lower_reduction)
+        registry.offer([matrix_product], _FLOATS, functools.partial(lower_product, target))
+        registry.offer([matrix_product], INTEGERS, lower_as_reduction)
+        registry.offer([take_rows], _COMPUTED, lower_take)
+        registry.offer([put_rows], _COMPUTED, lower_put)
+
+    def load(self, plan: Plan) -> CpuExecutable:
+        return CpuExecutable(plan, self._store)

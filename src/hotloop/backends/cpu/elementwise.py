@@ -1,0 +1,108 @@
+"""The instructions of each elementwise primitive, with NumPy's results at the edges."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+
+from hotloop.backends.cpu import vector_math
+from hotloop.backends.cpu.builder import Reg
+from hotloop.ir import dtypes, elementwise
+from hotloop.ir.graph import Op
+
+
+def _rounding(intrinsic: str) -> Callable[[Reg], Reg]:
+    return lambda x: x.intrinsic(intrinsic) if x.dtype.is_float else x
+
+
+def _absolute(x: Reg) -> Reg:
+    return x.intrinsic("fabs") if x.dtype.is_float else (x < 0).select(-x, x)
+
+
+def _sign(x: Reg) -> Reg:
+    sign = (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
+    return x.ne(x).select(x, sign) if x.dtype.is_float else sign
+
+
+def _keeping_nan(choose: Callable[[Reg, Reg], Reg]) -> Callable[[Reg, Reg], Reg]:
+    return lambda a, b: a.ne(a).select(a, choose(a, b)) if a.dtype.is_float else choose(a, b)
+
+
+def _integer_divmod(a: Reg, b: Reg) -> tuple[Reg, Reg]:
+    # The hardware traps on a zero divisor, and on the lowest integer divided by -1.
+    by_zero = b.eq(0)
+    by_minus_one = b.eq(-1) if a.dtype.is_signed else by_zero
+    divisor = (by_zero | by_minus_one).select(1, b)
+    quotient = a // divisor
+    remainder = a - quotient * divisor
+    rounded_up = remainder.ne(0) & (remainder < 0).ne(b < 0)
+    quotient = by_minus_one.select(-a, quotient - rounded_up.to(a.dtype))
+    return by_zero.select(0, quotient), rounded_up.select(remainder + b, remainder)
+
+
+def _float_divmod(a: Reg, b: Reg) -> tuple[Reg, Reg]:
+    zero = a.function.constant(0, a.dtype)
+    remainder = a % b
+    rounded_up = remainder.ne(0) & (remainder < 0).ne(b < 0)
+    nearly_whole = (a - remainder) / b - rounded_up.to(a.dtype)
+    floor = nearly_whole.intrinsic("floor")
+    quotient = nearly_whole.eq(0).select(
+        zero.intrinsic("copysign", a / b), floor + (nearly_whole - floor > 0.5).to(a.dtype)
+    )
+    remainder = remainder.eq(0).select(zero.intrinsic("copysign", b), rounded_up.select(remainder + b, remainder))
+    return b.eq(0).select(a / b, quotient), remainder
+
+
+def _divmod(a: Reg, b: Reg) -> tuple[Reg, Reg]:
+    return _float_divmod(a, b) if a.dtype.is_float else _integer_divmod(a, b)
+
+
+def _shifts_some_bits(count: Reg) -> Reg:
+    return count.to(dtypes.as_dtype(f"uint{count.dtype.bits}")) < count.dtype.bits
+
+
+def _right_shift(x: Reg, count: Reg) -> Reg:
+    if x.dtype.is_signed:
+        return x >> _shifts_some_bits(count).select(count, x.dtype.bits - 1)
+    return _shifts_some_bits(count).select(x >> count, 0)
+
+
+EMITTERS: dict[Op, Callable[..., Reg]] = {
+    elementwise.negative: operator.neg,
+    elementwise.absolute: _absolute,
+    elementwise.sign: _sign,
+    elementwise.floor: _rounding("floor"),
+    elementwise.ceil: _rounding("ceil"),
+    elementwise.trunc: _rounding("trunc"),
+    elementwise.round_: _rounding("rint"),
+    elementwise.sqrt: lambda x: x.intrinsic("sqrt"),
+    elementwise.exp: vector_math.exp,
+    elementwise.expm1: vector_math.expm1,
+    elementwise.log: vector_math.log,
+    elementwise.log1p: vector_math.log1p,
+    elementwise.tanh: vector_math.tanh,
+    elementwise.sigmoid: vector_math.sigmoid,
+    elementwise.erf: vector_math.erf,
+    elementwise.sin: vector_math.sin,
+    elementwise.cos: vector_math.cos,
+    elementwise.power: vector_math.power,
+    elementwise.add: lambda a, b: a | b if a.dtype.is_bool else a + b,
+    elementwise.subtract: operator.sub,
+    elementwise.multiply: lambda a, b: a & b if a.dtype.is_bool else a * b,
+    elementwise.divide: operator.truediv,
+    elementwise.floor_divide: lambda a, b: _divmod(a, b)[0],
+    elementwise.remainder: lambda a, b: _divmod(a, b)[1],
+    elementwise.maximum: _keeping_nan(Reg.maximum),
+    elementwise.minimum: _keeping_nan(Reg.minimum),
+    elementwise.equal: Reg.eq,
+    elementwise.not_equal: Reg.ne,
+    elementwise.less: operator.lt,
+    elementwise.less_equal: operator.le,
+    elementwise.bitwise_invert: operator.invert,
+    elementwise.bitwise_and: operator.and_,
+    elementwise.bitwise_or: operator.or_,
+    elementwise.bitwise_xor: operator.xor,
+    elementwise.left_shift: lambda x, count: _shifts_some_bits(count).select(x << count, 0),
+    elementwise.right_shift: _right_shift,
+    elementwise.where: Reg.select,
+}

@@ -1,0 +1,169 @@
+"""A plan as a table for the native runner, and the Python side of a call."""
+
+from __future__ import annotations
+
+import struct
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hotloop.backends.counters import COUNTERS
+from hotloop.backends.cpu.kernels import KernelStore
+from hotloop.backends.cpu.pool import current_pool
+from hotloop.backends.cpu.runner_kernel import ARENA, MOST_POINTERS, SCRATCH
+from hotloop.backends.cpu.vectors import ENTRY
+from hotloop.backends.reference.kernels import KERNELS, Array
+from hotloop.compiler.placement import ALIGNMENT, Region
+from hotloop.compiler.plan import Plan
+from hotloop.compiler.scheduling import Chain, Launch
+from hotloop.compiler.tasks import HostCall, Step, Use
+from hotloop.ir.sizes import Size, derived
+
+_KEPT_ARENA_BYTES, _SMALL_CALLS_BEFORE_SHRINKING = 64 << 20, 1000
+
+
+class _Arena(threading.local):
+    """The memory of a thread's intermediates. A large one goes once many calls in a row have needed much less."""
+
+    def __init__(self) -> None:
+        self.resize(0)
+
+    def resize(self, size: int) -> None:
+        self.size, self.memory, self.small_calls = 0, np.empty(0, np.uint8), 0
+        allocation = np.empty(size + ALIGNMENT, np.uint8)
+        self.memory = allocation[-allocation.ctypes.data % ALIGNMENT :]
+        self.address: int = self.memory.ctypes.data
+        self.size = size
+
+    def reserve(self, size: int) -> None:
+        if self.size > _KEPT_ARENA_BYTES:
+            self.small_calls = self.small_calls + 1 if 4 * size < self.size else 0
+        if size > self.size or self.small_calls > _SMALL_CALLS_BEFORE_SHRINKING:
+            self.resize(size + size // 8)
+
+
+_ARENA = _Arena()
+
+
+class _HostStep(NamedTuple):
+    """A reference kernel between two native stretches. Its pointers and sizes lie in the table at `position`."""
+
+    call: HostCall
+    position: int
+
+    def run(self, table: Array, arrays: Sequence[Array], arena: Array) -> None:
+        words = iter(table[self.position :])
+        pointers = [(next(words), next(words), next(words)) for _ in self.call.types]
+        views = []
+        for (base, offset, _), type in zip(pointers, self.call.types, strict=True):
+            shape = tuple(next(words) for _ in type.shape)
+            views.append(np.ndarray(shape, type.dtype.numpy, arena if base == ARENA else arrays[base], offset))
+        with np.errstate(all="ignore"):
+            views[-1][...] = KERNELS[self.call.op](*views[:-1], **self.call.op.keywords(self.call.attributes))
+        COUNTERS.reference_launches += 1
+
+
+def _record(*words: Size) -> list[Size]:
+    return [len(words) + 1, *words]
+
+
+class CpuExecutable:
+    def __init__(self, plan: Plan, store: KernelStore) -> None:
+        self.plan = plan
+        self._store = store
+        self._libraries: set[object] = set()
+        homes = [block.home for block in plan.outputs]
+        self._positions = {block: position for position, block in enumerate(dict.fromkeys([*plan.inputs, *homes]))}
+        self.output_positions = [self._positions[home] for home in homes]
+        self.pack_numbers = struct.Struct("".join("d" if x.dtype.is_float else "q" for x in plan.numbers)).pack_into
+
+        scratch = derived(max, 0, 0, *dict.fromkeys(plan.layout.scratch_bytes))
+        header = [plan.layout.arena_bytes, scratch]
+        words: list[Size] = list(header)
+        self.stretches: list[tuple[int, _HostStep | None]] = []
+        self.launch_count = start = 0
+        for launch in plan.launches:
+            step = launch.chains[0].steps[0]
+            if isinstance(step.kernel, HostCall):
+                self.stretches.append((start, _HostStep(step.kernel, len(words) + 1)))
+                words += [0, *(word for use in step.uses for word in self._pointer(use)), *step.sizes]
+                start = len(words)
+                words += header
+            else:
+                words += self._launch(launch)
+                self.launch_count += 1
+        self.stretches.append((start, None))
+        words.append(0)
+
+        self._template = np.array([word if isinstance(word, int) else 0 for word in words], np.int64)
+        varying = {position: word for position, word in enumerate(words) if not isinstance(word, int)}
+        numbering = {size: number for number, size in enumerate(dict.fromkeys(varying.values()))}
+        self.sizes: list[Size] = list(numbering)
+        self._varying = np.array(list(varying), np.intp), np.array([numbering[x] for x in varying.values()], np.intp)
+
+    def _pointer(self, use: Use) -> list[Size]:
+        home, itemsize = use.block.home, use.block.dtype.itemsize
+        offset, per_chunk = use.offset * itemsize, use.per_chunk * itemsize
+        if home in self._positions:
+            return [self._positions[home], offset, per_chunk]
+        place = self.plan.layout.places[home]
+        return [ARENA if place.region is Region.ARENA else SCRATCH, place.offset + offset, place.per_chunk + per_chunk]
+
+    def _step(self, chain: Chain, step: Step) -> list[Size]:
+        assert len(step.uses) <= MOST_POINTERS
+        library = self._store[step.kernel]
+        self._libraries.add(library)
+        pointers = [word for use in step.uses for word in self._pointer(use)]
+        return _record(library[ENTRY], chain.rows_per_unit(step), len(step.uses), *pointers, *step.sizes)
+
+    def _launch(self, launch: Launch) -> list[Size]:
+        words: list[Size] = []
+        for chain in launch.chains:
+            steps = [word for step in chain.steps for word in self._step(chain, step)]
+            words += _record(chain.chunk_count, chain.units, chain.units_per_chunk, *steps)
+        return _record(
+            sum(step.work for step in launch.steps), sum(chain.chunk_count for chain in launch.chains), *words
+        )
+
+    def bind(self, values: Sequence[int], output_shapes: Sequence[tuple[int, ...]]) -> _Bound:
+        table = self._template.copy()
+        positions, sources = self._varying
+        table[positions] = np.array(values, np.int64)[sources]
+        return _Bound(self, table, output_shapes)
+
+
+class _Bound:
+    def __init__(self, executable: CpuExecutable, table: Array, output_shapes: Sequence[tuple[int, ...]]) -> None:
+        self._executable, self._table = executable, table
+        self._arena_bytes, self._scratch_bytes = int(table[0]), int(table[1])
+        address = table.ctypes.data
+        self._stretches = [(address + table.itemsize * start, host_step) for start, host_step in executable.stretches]
+        self._outputs = list(zip(executable.output_positions, output_shapes, strict=True))
+        self._fresh = [
+            (shape, block.dtype.numpy)
+            for block, (position, shape) in zip(executable.plan.outputs, self._outputs, strict=True)
+            if position >= len(executable.plan.inputs)
+        ]
+
+    def __call__(self, inputs: list[Array], numbers: Sequence[float], outputs: list[Any]) -> None:
+        executable, pool, arena, empty = self._executable, current_pool(), _ARENA, np.empty
+        arrays = (*inputs, *[empty(shape, dtype) for shape, dtype in self._fresh])
+        results = [
+            x if (x := arrays[position]).shape == shape else x.reshape(shape) for position, shape in self._outputs
+        ]
+        arena.reserve(self._arena_bytes + pool.size * self._scratch_bytes)
+        executable.pack_numbers(arena.memory, 0, *numbers)
+        COUNTERS.native_calls += len(self._stretches)
+        COUNTERS.native_launches += executable.launch_count
+        for address, host_step in self._stretches:
+            if host_step is None:
+                # Ctrl-C is raised as the native call returns, and by then the inputs may have been overwritten.
+                outputs += results
+            status = pool.run(address, arrays, arena.address, pool.address)
+            if status:
+                outputs.clear()
+                raise IndexError(executable.plan.guard_messages[status - 1])
+            if host_step is not None:
+                host_step.run(self._table, arrays, arena.memory)

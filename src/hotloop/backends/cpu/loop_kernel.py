@@ -1,0 +1,303 @@
+"""Generates the code of a fused loop.
+
+Rows go through in blocks of up to one vector's width. What varies only from row to row is computed for the whole block
+at once, a lane to a row. In a pass over the columns the lanes are either columns, with the block's rows taken in turn,
+or again rows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from hotloop.backends.cpu.builder import Module, Operand, Pointer, Reg, Variable
+from hotloop.backends.cpu.elementwise import EMITTERS
+from hotloop.backends.cpu.vectors import Entry, Lanes, each_vector, reduce_each, spill
+from hotloop.compiler.loops import COLUMN, ROW, LoopKernel, Sink, Stream
+from hotloop.compiler.tasks import Kind
+from hotloop.ir.dtypes import DType, float64, uint8
+from hotloop.ir.elementwise import astype
+from hotloop.ir.reductions import Reduction, sum_
+
+_TERMS_PER_BLOCK = 128
+"""A long sum adds this many terms to a lane, then moves them to a wider total, so its error doesn't grow."""
+
+
+class _Accumulator:
+    def __init__(self, generator: _Generator, reduction: Reduction, dtype: DType) -> None:
+        self.reduction, self.dtype = reduction, dtype
+        self.combine = EMITTERS[reduction.combine]
+        self.identity = generator.function.constant(reduction.identity(dtype), dtype, generator.width)
+        self.variable = Variable(self.identity)
+
+    def add(self, value: Reg, lanes: Lanes | None = None) -> None:
+        value = value.to(self.dtype).splat(self.identity.lanes)
+        if lanes is not None:
+            value = lanes.or_else(value, self.reduction.identity(self.dtype))
+        self.variable.set(self.combine(self.variable.get(), value))
+
+
+def _total_dtype(reduction: Reduction, dtype: DType) -> DType:
+    return float64 if reduction is sum_ and dtype.is_float else dtype
+
+
+class _Generator:
+    def __init__(self, kernel: LoopKernel, module: Module, width: int) -> None:
+        self.kernel, self.values, self.width = kernel, kernel.values, width
+        self.entry = entry = Entry(module)
+        self.function = entry.function
+        self.columns: Operand = entry.sizes[0] if kernel.columns is None else kernel.columns
+        self.dtypes = {value.source: value.dtype for value in kernel.values if isinstance(value.source, Stream)}
+        self.dtypes |= {sink.stream: kernel.values[sink.value].dtype for sink in kernel.sinks}
+        self.bases = {
+            stream: self._size(stream, 0) if stream.pointer is None else entry.pointer(stream.pointer, dtype)
+            for stream, dtype in self.dtypes.items()
+        }
+        self.row_strides = {s: self._size(s, 1) if s.row_stride is None else s.row_stride for s in self.dtypes}
+        self.column_strides = {s: self._size(s, 2) if s.column_stride is None else s.column_stride for s in self.dtypes}
+        self.uniform: dict[int, Reg] = {}
+        for number, value in enumerate(self.values):
+            if not value.varies:
+                self.evaluate(number, self.uniform, self._uniform_leaf)
+        self.totals = {
+            sink: _Accumulator(self, sink.reduction, _total_dtype(sink.reduction, self.dtypes[sink.stream]))
+            for sink in kernel.sinks
+            if sink.kind is Kind.TOTAL and sink.reduction is not None
+        }
+
+    def _size(self, stream: Stream, position: int) -> Reg:
+        return self.entry.sizes[(stream.number + 1) * (3 + self.kernel.outer_axes) + position]
+
+    def pointer(self, stream: Stream, offset: Operand) -> Pointer:
+        base = self.bases[stream]
+        assert isinstance(base, Pointer)
+        return base + offset
+
+    def read(self, stream: Stream, offset: Operand, stride: Operand, lanes: Lanes) -> Reg:
+        base, dtype = self.bases[stream], self.dtypes[stream]
+        if isinstance(base, Pointer):
+            return lanes.load(base + offset, stride)
+        first = (base + offset).to(dtype)
+        if not isinstance(stride, Reg) and stride == 0:
+            return first
+        return self.function.vector(range(self.width), dtype) * self.function.index(stride).to(dtype) + first
+
+    def _uniform_leaf(self, number: int) -> Reg | None:
+        value = self.values[number]
+        if isinstance(value.source, Stream):
+            return self.read(value.source, 0, 0, Lanes(self.width, self.width))
+        if isinstance(value.source, str):
+            return self.function.constant(
+                float(value.source) if value.dtype.is_float else int(value.source), value.dtype
+            )
+        return None
+
+    def evaluate(self, root: int, known: dict[int, Reg], leaf: Callable[[int], Reg | None]) -> Reg:
+        """`leaf` gives the values that aren't computed from their operands here."""
+        pending = [root]
+        while pending:
+            number = pending[-1]
+            result = known.get(number, self.uniform.get(number))
+            result = leaf(number) if result is None else result
+            if result is None:
+                value = self.values[number]
+                missing = [operand for operand in value.operands if operand not in known]
+                if missing:
+                    pending += reversed(missing)
+                    continue
+                lanes = max(known[operand].lanes for operand in value.operands)
+                operands = [known[operand].splat(lanes) for operand in value.operands]
+                result = operands[0].to(value.dtype) if value.source is astype else EMITTERS[value.source](*operands)
+            known[pending.pop()] = result
+        return known[root]
+
+    def generate(self) -> None:
+        function, entry, width = self.function, self.entry, self.width
+        for sink in self.kernel.sinks:
+            if sink.kind is Kind.COLUMNS and sink.reduction is not None:
+                dtype = self.dtypes[sink.stream]
+                with function.loop(0, self.columns, width) as column:
+                    self.pointer(sink.stream, column).store(
+                        function.constant(sink.reduction.identity(dtype), dtype, width)
+                    )
+        if not self.kernel.outer_axes:
+            self._rows(entry.begin, entry.end, dict.fromkeys(self.dtypes, 0))
+        else:
+            following = function.variable(entry.begin)
+            with function.repeat() as leave:
+                start = following.get()
+                outer, inner = start // entry.sizes[2], start % entry.sizes[2]
+                following.set(stop := (start - inner + entry.sizes[2]).minimum(entry.end))
+                origins: dict[Stream, Operand] = {
+                    s: (inner - start) * self.row_strides[s] if s.has_outer_strides else 0 for s in self.dtypes
+                }
+                for axis in range(self.kernel.outer_axes):
+                    is_last = axis == self.kernel.outer_axes - 1
+                    outer, index = (
+                        (outer, outer) if is_last else (outer // entry.sizes[3 + axis], outer % entry.sizes[3 + axis])
+                    )
+                    for stream in self.dtypes:
+                        if stream.has_outer_strides:
+                            origins[stream] += index * self._size(stream, 3 + axis)
+                self._rows(start, stop, origins)
+                leave.when(stop >= entry.end)
+        for sink, total in self.totals.items():
+            vector = total.variable.get()
+            while vector.lanes > 1:
+                half = vector.lanes // 2
+                vector = total.combine(
+                    vector.shuffle(vector, range(half)), vector.shuffle(vector, range(half, 2 * half))
+                )
+            self.pointer(sink.stream, 0).store(vector.lane(0).to(self.dtypes[sink.stream]))
+
+    def _rows(self, start: Reg, stop: Reg, origins: dict[Stream, Operand]) -> None:
+        def block(row: Reg, rows: Lanes) -> None:
+            _Block(self, rows, {s: row * self.row_strides[s] + origins[s] for s in self.dtypes}).generate()
+
+        if self.kernel.across_rows:
+            each_vector(self.function, start, stop, self.width, block)
+        else:
+            height = self.entry.sizes[1]
+            with self.function.loop(start, stop, height) as row:
+                block(row, Lanes.first(self.function, self.width, (stop - row).minimum(height)))
+
+
+class _Block:
+    """The code for one block of rows. `offsets` locate its first row in each stream."""
+
+    def __init__(self, generator: _Generator, rows: Lanes, offsets: dict[Stream, Reg]) -> None:
+        self.generator, self.rows, self.offsets = generator, rows, offsets
+        self.function, self.kernel, self.values = generator.function, generator.kernel, generator.values
+        self.per_row: dict[int, Reg] = {}
+        self.stashed: set[int] = set()
+        self.stashes: dict[int, Pointer] = {}
+        if self.kernel.stashes:
+            width = generator.width
+            self.padded_columns = (self.function.index(generator.columns) + (width - 1)) & -width
+            room = generator.entry.pointer(self.kernel.pointer_count - 1, uint8)
+            for number in self.kernel.stashes:
+                self.stashes[number] = room.of(self.values[number].dtype)
+                room += generator.entry.sizes[1] * self.padded_columns * self.values[number].dtype.itemsize
+
+    def _row_value(self, number: int) -> Reg:
+        def leaf(number: int) -> Reg | None:
+            stream = self.values[number].source
+            if not isinstance(stream, Stream):
+                return None
+            return self.generator.read(stream, self.offsets[stream], self.generator.row_strides[stream], self.rows)
+
+        return self.generator.evaluate(number, self.per_row, leaf)
+
+    def generate(self) -> None:
+        generator = self.generator
+        for reductions, sinks in self.kernel.passes():
+            self._pass(reductions, sinks)
+        # Every load comes before the first store, so that a result may overwrite an operand.
+        results = [(sink, self._row_value(sink.value)) for sink in self.kernel.sinks if not sink.per_column]
+        for sink, value in results:
+            if sink.kind is Kind.TOTAL:
+                generator.totals[sink].add(value, self.rows)
+            else:
+                target = generator.pointer(sink.stream, self.offsets[sink.stream])
+                self.rows.store(target, value, generator.row_strides[sink.stream])
+
+    def _needs(self, roots: Sequence[int]) -> list[int]:
+        """The values that a pass touches, down to those that it doesn't compute itself."""
+        seen, frontier = set(roots), list(roots)
+        while frontier:
+            number = frontier.pop()
+            if self.values[number].varies & COLUMN and number not in self.stashed:
+                frontier += [operand for operand in self.values[number].operands if operand not in seen]
+                seen.update(self.values[number].operands)
+        return sorted(seen)
+
+    def _pass(self, reductions: Sequence[int], sinks: Sequence[Sink]) -> None:
+        function, width = self.function, self.generator.width
+        needs = self._needs([self.values[n].operands[0] for n in reductions] + [sink.value for sink in sinks])
+        row_values = {n: self._row_value(n) for n in needs if self.values[n].varies == ROW}
+        keeps = [n for n in needs if n in self.stashes and n not in self.stashed]
+        if self.kernel.across_rows:
+            self.per_row.update(zip(reductions, self._sweep(None, row_values, reductions, sinks, keeps), strict=True))
+        else:
+            spilled = {n: spill(value) for n, value in row_values.items() if value.lanes}
+            partial = [function.stack_array(self.values[n].dtype, width * width) for n in reductions]
+            with function.loop(0, self.rows.count) as row:
+                scalars = {n: spilled[n][row] if n in spilled else value for n, value in row_values.items()}
+                for array, vector in zip(partial, self._sweep(row, scalars, reductions, sinks, keeps), strict=True):
+                    (array + row * width).store(vector)
+            for number, array in zip(reductions, partial, strict=True):
+                vectors = [(array + row * width).load(width) for row in range(width)]
+                self.per_row[number] = reduce_each(vectors, EMITTERS[self.values[number].source.combine])
+        self.stashed.update(keeps)
+
+    def _sweep(
+        self,
+        row: Reg | None,
+        given: dict[int, Reg],
+        reductions: Sequence[int],
+        sinks: Sequence[Sink],
+        keeps: Sequence[int],
+    ) -> list[Reg]:
+        """Go through the columns of one row of the block, or with None, of all its rows at once."""
+        generator, function, width = self.generator, self.function, self.generator.width
+        origins = (
+            self.offsets if row is None else {s: x + row * generator.row_strides[s] for s, x in self.offsets.items()}
+        )
+        lane_strides = generator.row_strides if row is None else generator.column_strides
+        accumulators = [_Accumulator(generator, self.values[n].source, self.values[n].dtype) for n in reductions]
+
+        def body(column: Reg, lanes: Lanes) -> None:
+            def offset(stream: Stream) -> Reg:
+                return origins[stream] + column * generator.column_strides[stream]
+
+            def stash(number: int) -> Pointer:
+                return self.stashes[number] + (column * width if row is None else row * self.padded_columns + column)
+
+            def leaf(number: int) -> Reg | None:
+                stream = self.values[number].source
+                if number in self.stashed:
+                    return stash(number).load(width)
+                return (
+                    generator.read(stream, offset(stream), lane_strides[stream], lanes)
+                    if isinstance(stream, Stream)
+                    else None
+                )
+
+            known = dict(given)
+            for number, accumulator in zip(reductions, accumulators, strict=True):
+                value = generator.evaluate(self.values[number].operands[0], known, leaf)
+                accumulator.add(value, None if row is None else lanes)
+            results = [(sink, generator.evaluate(sink.value, known, leaf)) for sink in sinks]
+            for number in keeps:
+                stash(number).store(known[number].splat(width))
+            for sink, value in results:
+                if sink.kind is Kind.TOTAL:
+                    generator.totals[sink].add(value, lanes)
+                elif sink.reduction is not None:
+                    partial = generator.pointer(sink.stream, column)
+                    partial.store(EMITTERS[sink.reduction.combine](partial.load(width), value.splat(width)))
+                else:
+                    lanes.store(generator.pointer(sink.stream, offset(sink.stream)), value, lane_strides[sink.stream])
+
+        def run(start: Operand, stop: Operand) -> None:
+            if row is None:
+                with function.loop(start, stop) as column:
+                    body(column, self.rows)
+            else:
+                each_vector(function, start, stop, width, body)
+
+        span = _TERMS_PER_BLOCK * (1 if row is None else width)
+        sums = [x for x in accumulators if x.reduction is sum_ and x.dtype.is_float]
+        if not sums or (self.kernel.columns is not None and self.kernel.columns <= span):
+            run(0, generator.columns)
+            return [accumulator.variable.get() for accumulator in accumulators]
+        totals = {x: _Accumulator(generator, sum_, float64) for x in sums}
+        with function.loop(0, generator.columns, span) as start:
+            run(start, (start + span).minimum(generator.columns))
+            for accumulator, total in totals.items():
+                total.add(accumulator.variable.get())
+                accumulator.variable.set(accumulator.identity)
+        return [totals.get(x, x).variable.get().to(x.dtype) for x in accumulators]
+
+
+def generate_loop(kernel: LoopKernel, module: Module) -> None:
+    _Generator(kernel, module, module.target.lanes).generate()

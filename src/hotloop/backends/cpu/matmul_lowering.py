@@ -1,0 +1,157 @@
+"""Chooses how a matrix product runs: what is packed, and which axis the threads share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from hotloop.backends.cpu.matmul_kernel import (
+    A_BLOCK_STRIDE,
+    DEPTH_BLOCK,
+    Pack,
+    PackSizes,
+    Product,
+    ProductSizes,
+    Split,
+    Tile,
+)
+from hotloop.backends.cpu.target import Target
+from hotloop.compiler.lowering import Lowering
+from hotloop.compiler.memory import Block, Dims, Role, View, collapse, row_major, strides_for
+from hotloop.compiler.tasks import Step, Use, local_units
+from hotloop.ir.elementwise import add, multiply
+from hotloop.ir.graph import Node
+from hotloop.ir.reductions import sum_
+from hotloop.ir.sizes import Shape, Size, Symbol, ceil_div, derived, hint, product, round_up
+
+_LARGEST_PARTIAL = 4096
+"""A result up to this size is computed once per chunk of the depth, if that is long, and the results are summed."""
+_CACHED_BYTES = 96 << 10
+"""An operand up to this size is read where it lies, whatever its strides."""
+_COPY_WORK = 6
+
+
+def _with_addend(lowering: Lowering, result: View, addend: Sequence[View]) -> View:
+    return lowering.map(add, result.dtype, result.shape, [result, *addend]) if addend else result
+
+
+def lower_as_reduction(lowering: Lowering, node: Node, operands: Sequence[View]) -> View:
+    """As a fused multiply and sum, which is best when either operand is a vector."""
+    a, b, *addend = operands
+    batch, (rows, depth), columns = a.shape[:-2], a.shape[-2:], b.shape[-1]
+    shape, rank = (*batch, rows, depth, columns), len(batch)
+    a = View(a.block, shape, (*a.strides, 0), a.offset)
+    b = View(b.block, shape, (*b.strides[:-2], 0, *b.strides[-2:]), b.offset)
+    # The products are taken in the order in which the matrix lies in memory.
+    if columns == 1:
+        order = (1, 0, 2) if a.strides[rank] == 1 and rows != 1 and depth != 1 else (0, 1, 2)
+    else:
+        order = (0, 2, 1) if b.strides[rank + 1] == 1 else (0, 1, 2)
+    a, b = (x.permuted((*range(rank), *(rank + axis for axis in order))) for x in (a, b))
+    products = lowering.map(multiply, node.dtype, a.shape, [a, b])
+    return _with_addend(lowering, lowering.reduce(sum_, products, [rank + order.index(1)], node.shape), addend)
+
+
+def _batch_axes(*views: View) -> list[Dims] | None:
+    """Each view's batch as the same two axes, if it can be."""
+    batch = views[0].shape[:-2]
+    for cut in range(max(1, len(batch))):
+        shape = (product(batch[:cut]), product(batch[cut:]))
+        strides = [strides_for(collapse(view.dims[:-2]), shape) for view in views]
+        if None not in strides:
+            return [tuple(zip(shape, found or (), strict=True)) for found in strides]
+    return None
+
+
+def _bytes(x: View) -> int:
+    return hint(x.shape[-1]) * hint(x.shape[-2]) * x.dtype.itemsize
+
+
+def _packed(lowering: Lowering, b: View, tile: Tile) -> tuple[View, Size]:
+    """B in panels, as a view that is right for the first panel, and the distance between panels."""
+    (depth, columns), (depth_stride, column_stride) = b.shape[-2:], b.strides[-2:]
+    panels = derived(ceil_div, columns, tile.columns)
+    panel = (round_up(depth, tile.lanes) + 1) * tile.columns
+    if b not in lowering.shared:
+        batch = b.shape[:-2]
+        block = Block(b.dtype, product(batch) * panels * panel)
+        (outer, inner), *_ = _batch_axes(b) or ()
+        transposes = column_stride != 1
+        stride = column_stride if transposes else depth_stride
+        sizes = PackSizes(columns, depth, stride, panel, panels, inner[0], outer[1], inner[1])
+        if transposes:
+            rows = product(batch) * panels
+            uses = [Use(b.block, b.offset, units=local_units(b.block, (outer, inner))), Use(block, 0, True, rows)]
+        else:
+            rows = depth
+            uses = [Use(b.block, b.offset, units=local_units(b.block, b.dims[-2:-1])), Use(block, 0, True)]
+        lowering.tasks.append(Step(Pack(b.dtype, transposes), uses, list(sizes), rows, b.size * _COPY_WORK))
+        strides = (*(n * panels * panel for n in row_major(batch)), tile.columns, 1)
+        lowering.shared[b] = View(block, b.shape, strides)
+    return lowering.shared[b], panel
+
+
+def lower_product(target: Target, lowering: Lowering, node: Node, operands: Sequence[View]) -> View:
+    a, b, *addend = operands
+    shape: Shape = node.shape
+    (rows, depth), columns, batches = a.shape[-2:], b.shape[-1], product(shape[:-2])
+    if 1 in (rows, depth, columns):
+        return lower_as_reduction(lowering, node, operands)
+    a, b, tile = lowering.in_memory(a), lowering.in_memory(b), Tile.of(target, node.dtype)
+    if 1 not in b.strides[-2:] or 0 in b.strides[-2:]:
+        b = lowering.copy(b)
+    if _batch_axes(a, b) is None:
+        a, b = lowering.whole(a), lowering.whole(b)
+
+    split = Split.ROWS
+    if batches == 1 and hint(rows) * hint(columns) <= _LARGEST_PARTIAL and hint(depth) > 2 * max(hint(rows), 64):
+        split = Split.DEPTH
+    elif batches == 1 and hint(rows) <= 32 and _bytes(b) > 4 * _CACHED_BYTES:
+        split = Split.PANELS
+    b_panel: Size = tile.columns
+    if b.strides[-1] != 1 or (split is Split.ROWS and batches == 1 and hint(rows) > 32 and _bytes(b) > _CACHED_BYTES):
+        b, b_panel = _packed(lowering, b, tile)
+    (a_outer, a_inner), (b_outer, b_inner) = _batch_axes(a, b) or ()
+
+    flat_addend = addend[0].reshaped((batches * rows, columns)) if addend and split is not Split.DEPTH else None
+    if flat_addend is not None and (flat_addend.strides[1] != 1 or not flat_addend.block.in_memory):
+        flat_addend = None
+    packs_a = (
+        a.strides[-2] == 1
+        and split is not Split.DEPTH
+        and _bytes(a) > _CACHED_BYTES
+        and hint(columns) > 2 * tile.columns
+    )
+    sizes = ProductSizes[Size](
+        *(split, rows, columns, depth, batches, a_inner[0]),
+        *(a.strides[-2], a.strides[-1], a_outer[1], a_inner[1]),
+        *(b.strides[-2], b_panel, b_outer[1], b_inner[1]),
+        *(int(flat_addend is not None), flat_addend.strides[0] if flat_addend else 0, int(packs_a)),
+    )
+    result = View.of(Block(node.dtype, product(shape)), shape)
+    room = Use(Block(node.dtype, A_BLOCK_STRIDE * DEPTH_BLOCK * packs_a, Role.SCRATCH))
+    step = Step(Product(node.dtype), [], list(sizes), batches * rows, result.size * depth, granule=8, fewest_rows=16)
+    lowering.tasks.append(step)
+
+    if split is Split.DEPTH:
+        chunks = Symbol(16)
+        partials = Block(node.dtype, chunks.size * result.size)
+        a_use = Use(a.block, a.offset, units=local_units(a.block, a.dims[-1:]))
+        b_use = Use(b.block, b.offset, units=local_units(b.block, b.dims[-2:-1]) if b_panel == tile.columns else None)
+        step.uses = [a_use, b_use, Use(partials, writes=True, per_chunk=result.size), room, room]
+        step.rows, step.fewest_rows, step.chunks = depth, 64, [chunks]
+        return _with_addend(lowering, lowering.finish(sum_, partials, chunks, result.size, shape), addend)
+
+    def use(x: View, row_dims: Dims, writes: bool = False) -> Use:
+        return Use(x.block, x.offset, writes, local_units(x.block, row_dims) if split is Split.ROWS else None)
+
+    step.uses = [use(a, a.dims[:-1]), use(b, b.dims[:-2]), use(result, result.dims[:-1], True), room, room]
+    if split is Split.PANELS:
+        step.rows, step.granule, step.fewest_rows = derived(ceil_div, columns, tile.columns), 1, 1
+    elif _bytes(b) > _CACHED_BYTES:
+        step.fewest_rows = 32 if hint(rows) < 256 else 64
+    if flat_addend is None:
+        return _with_addend(lowering, result, addend)
+    step.uses[3] = use(flat_addend, flat_addend.dims[:1])
+    if flat_addend.is_whole and flat_addend.block not in (a.block, b.block):
+        step.may_overwrite = [(result.block, flat_addend.block)]
+    return result

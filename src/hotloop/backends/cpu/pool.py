@@ -1,0 +1,121 @@
+"""The one thread pool. Its workers are Python threads that stay inside native code, without the GIL."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import ctypes
+import functools
+import math
+import operator
+import os
+import threading
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hotloop.backends.cpu import kernels, llvm
+from hotloop.backends.cpu import runner_kernel as layout
+
+MOST_THREADS = 1024
+
+_WORD = ctypes.c_int64
+_allocate_lock = ctypes.PYFUNCTYPE(_WORD)(("PyThread_allocate_lock", ctypes.pythonapi))
+_acquire_lock = ctypes.PYFUNCTYPE(ctypes.c_int, _WORD, ctypes.c_int)(("PyThread_acquire_lock", ctypes.pythonapi))
+
+
+def _address(function: Any) -> int | None:
+    return ctypes.cast(function, ctypes.c_void_p).value
+
+
+@functools.cache
+def _library() -> llvm.Library:
+    return kernels.load(layout.Runner(), llvm.host_target())
+
+
+def _checked(count: int, name: str) -> int:
+    if not 1 <= count <= MOST_THREADS:
+        raise ValueError(f"{name}: the number of threads must be from 1 to {MOST_THREADS}, not {count}")
+    return count
+
+
+def _default_size() -> int:
+    setting = os.environ.get("HOTLOOP_NUM_THREADS")
+    if setting:
+        if not setting.isdecimal():
+            raise ValueError(f"HOTLOOP_NUM_THREADS must be a whole number, not {setting!r}")
+        return _checked(int(setting), "HOTLOOP_NUM_THREADS")
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # The file is missing outside a container, and its quota is "max" when there is none.
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cores = min(cores, math.ceil(quota / period))
+    return min(cores, MOST_THREADS)
+
+
+class Pool:
+    def __init__(self, size: int) -> None:
+        library = _library()
+        self.size = size
+        self.run = ctypes.CFUNCTYPE(_WORD, _WORD, ctypes.py_object, _WORD, _WORD)(library["run"])
+        self._stop = ctypes.CFUNCTYPE(_WORD, _WORD)(library["stop"])
+        work = ctypes.CFUNCTYPE(_WORD, _WORD, _WORD)(library["work"])
+        self._state = state = np.zeros(layout.LANES + size * layout.LANE_WORDS, np.int64)
+        self.address: int = state.ctypes.data
+        state[layout.THREADS] = size
+        state[layout.ACQUIRE] = _address(ctypes.pythonapi.PyThread_acquire_lock)
+        state[layout.RELEASE] = _address(ctypes.pythonapi.PyThread_release_lock)
+        state[layout.YIELD] = _address(ctypes.CDLL(None).sched_yield)
+        self._workers = []
+        for thread in range(1, size):
+            lock = state[layout.LANES + thread * layout.LANE_WORDS + layout.LOCK] = _allocate_lock()
+            _acquire_lock(lock, 1)
+            self._workers.append(threading.Thread(None, work, f"hotloop-{thread}", (self.address, thread), daemon=True))
+            self._workers[-1].start()
+
+    def close(self) -> None:
+        """A call that is still using the pool finishes on its own thread."""
+        self._stop(self.address)
+        for worker in self._workers:
+            worker.join()
+
+
+_pool: Pool | None = None
+_size: int | None = None
+_lock = threading.Lock()
+
+
+def current_pool() -> Pool:
+    global _pool
+    if _pool is None:
+        with _lock:
+            _pool = _pool or Pool(size())
+    return _pool
+
+
+def size() -> int:
+    return _size or _default_size()
+
+
+def resize(count: int) -> None:
+    global _size
+    _size = _checked(operator.index(count), "set_num_threads")
+    _close()
+
+
+@atexit.register
+def _close() -> None:
+    global _pool
+    with _lock:
+        closing, _pool = _pool, None
+    if closing is not None:
+        closing.close()
+
+
+def _forget_the_parents_threads() -> None:
+    global _pool, _lock
+    _pool, _lock = None, threading.Lock()
+
+
+os.register_at_fork(after_in_child=_forget_the_parents_threads)

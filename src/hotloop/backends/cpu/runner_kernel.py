@@ -1,0 +1,205 @@
+"""Generates the native code that walks a plan's table, and the worker loop of the thread pool.
+
+A table is 64-bit words. Each record starts with its own length, and a zero ends a list of launches.
+
+    launch:  length, work, chunks, chains...
+    chain:   length, chunks, units, units per chunk, steps...
+    step:    length, kernel's address, rows per unit, pointers, (base, offset, bytes per chunk) per pointer, sizes...
+
+A base is the position of an array in the call's tuple, or one of the two negative numbers below.
+
+Each thread has a lane of chunks, in one word: the next below, the end above. It takes chunks from the front of its own
+lane, then from the back of the others'. So the same rows tend to go to the same core, and the caller, who works too,
+waits only for chunks that have been begun.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from typing import NamedTuple
+
+from hotloop.backends.cpu.builder import Function, Module, Pointer, Reg
+from hotloop.backends.cpu.vectors import Entry
+from hotloop.compiler.scheduling import PARALLEL_WORK
+from hotloop.ir.dtypes import bool_, int32, int64
+
+ARENA, SCRATCH = -1, -2
+MOST_POINTERS = 256
+
+# The words of a pool's state. Those that different threads write lie in different cache lines.
+THREADS, STOP, ACQUIRE, RELEASE, YIELD = range(5)
+_OWNED, _LAUNCH, _FRAME, _DONE = 16, 32, 33, 48
+LANES, LANE_WORDS = 64, 32
+_CHUNKS, _SLEEPING, LOCK = 0, 16, 17
+
+# The words of a call's frame.
+_ARRAYS, _ARENA, _SCRATCH, _SCRATCH_BYTES = range(4)
+
+_SPINS_PER_YIELD, _YIELDS_BEFORE_SLEEP = 512, 128
+"""An idle worker stays awake for a millisecond or two, which spans the recording of a small model's next step."""
+
+# Where CPython's PyTuple_GET_ITEM and NumPy's PyArray_DATA look. Asking for an address from Python takes 2 µs.
+_WORD = ctypes.sizeof(ctypes.c_int64)
+_TUPLE_ITEMS, _ARRAY_DATA = tuple.__basicsize__ // _WORD, object.__basicsize__ // _WORD
+
+
+class Runner(NamedTuple):
+    """Exports `run(table, arrays, arena, pool)`, `work(pool, thread)` and `stop(pool)`."""
+
+
+def _pause(function: Function) -> None:
+    if function.target.is_x86:
+        function.call_void("llvm.x86.sse2.pause", [])
+    else:
+        function.call_void("llvm.aarch64.isb", [function.constant(15, int32)])
+
+
+def _run_chunk(module: Module) -> Function:
+    function = module.function("run_chunk", 4, exported=False)
+    launch, frame = (parameter.as_pointer(int64) for parameter in function.parameters[:2])
+    thread = function.parameters[3]
+    chain_at, remaining = function.variable(3), function.variable(function.parameters[2])
+    with function.repeat() as leave:
+        chain = launch + chain_at.get()
+        leave.when(remaining.get() < chain[1])
+        remaining.set(remaining.get() - chain[1])
+        chain_at.set(chain_at.get() + chain[0])
+    chain, chunk = launch + chain_at.get(), remaining.get()
+    begin = chunk * chain[3]
+    end = (begin + chain[3]).minimum(chain[2])
+    scratch, arrays = frame[_SCRATCH] + thread * frame[_SCRATCH_BYTES], frame[_ARRAYS].as_pointer(int64)
+    pointers, step_at = function.stack_array(int64, MOST_POINTERS), function.variable(4)
+    with function.repeat() as leave:
+        step = chain + step_at.get()
+        with function.loop(0, step[3]) as position:
+            record = step + (position * 3 + 4)
+            base = function.variable(record[0].eq(SCRATCH).select(scratch, frame[_ARENA]))
+            with function.when(record[0] >= 0):
+                base.set(arrays[record[0] + _TUPLE_ITEMS].as_pointer(int64)[_ARRAY_DATA])
+            pointers[position] = base.get() + record[1] + chunk * record[2]
+        status = function.invoke(step[1], pointers, step + (step[3] * 3 + 4), begin * step[2], end * step[2])
+        with function.when(status.ne(0), rarely=True):
+            function.give(status)
+        step_at.set(step_at.get() + step[0])
+        leave.when(step_at.get() >= chain[0])
+    return function
+
+
+def _lane(pool: Pointer, thread: Reg) -> Pointer:
+    return pool + (thread * LANE_WORDS + LANES)
+
+
+def _has_chunks(word: Reg) -> Reg:
+    return (word & 0xFFFFFFFF) < (word >> 32)
+
+
+def _drain(module: Module, run_chunk: Function) -> Function:
+    """Run chunks until none is left to claim. A claim keeps its launch open, so the launch is read only after it."""
+    function = module.function("drain", 2, exported=False)
+    pool, thread = function.parameters[0].as_pointer(int64), function.parameters[1]
+    finished = function.variable(0)
+    with function.loop(0, pool[THREADS]) as distance:
+        chunks, is_own = _lane(pool, (thread + distance) % pool[THREADS]) + _CHUNKS, distance.eq(0)
+        with function.repeat() as leave:
+            word = chunks.load_atomic()
+            leave.when(~_has_chunks(word))
+            with function.when(chunks.compare_and_swap(word, is_own.select(word + 1, word - (1 << 32)))):
+                chunk = is_own.select(word & 0xFFFFFFFF, (word >> 32) - 1)
+                function.invoke(run_chunk, pool[_LAUNCH], pool[_FRAME], chunk, thread)
+                finished.set(finished.get() + 1)
+    with function.when(finished.get() > 0):
+        (pool + _DONE).update_atomic("add", finished.get())
+    return function
+
+
+def _wake(function: Function, pool: Pointer, lane: Pointer) -> None:
+    sleeping = lane + _SLEEPING
+    with function.when(sleeping.load_atomic().ne(0)), function.when(sleeping.update_atomic("xchg", 0).ne(0)):
+        function.invoke(pool[RELEASE], lane[LOCK])
+
+
+def _spin(function: Function, pool: Pointer, spins: Reg) -> None:
+    _pause(function)
+    with function.when((spins % _SPINS_PER_YIELD).eq(_SPINS_PER_YIELD - 1), rarely=True):
+        function.invoke(pool[YIELD])
+
+
+def _share(function: Function, pool: Pointer, launch: Pointer, frame: Pointer, drain: Function) -> None:
+    chunks, threads = launch[2], pool[THREADS].minimum(launch[2])
+    pool[_LAUNCH], pool[_FRAME] = launch.address(), frame.address()
+    (pool + _DONE).store_atomic(0)
+    with function.loop(0, threads) as thread:
+        lane = _lane(pool, thread)
+        (lane + _CHUNKS).store_atomic((chunks * thread // threads) | ((chunks * (thread + 1) // threads) << 32))
+        _wake(function, pool, lane)
+    function.invoke(drain, pool, 0)
+    spins = function.variable(0)
+    with function.repeat() as leave:
+        leave.when((pool + _DONE).load_atomic() >= chunks)
+        _spin(function, pool, spins.get())
+        spins.set(spins.get() + 1)
+
+
+def _run(module: Module, run_chunk: Function, drain: Function) -> None:
+    """The table starts with the arena's offset of the scratch, and its bytes per thread. Gives a guard's status."""
+    function = module.function("run", 4)
+    table, pool = function.parameters[0].as_pointer(int64), function.parameters[3].as_pointer(int64)
+    frame, arena = function.stack_array(int64, 4), function.parameters[2]
+    frame[_ARRAYS], frame[_ARENA] = function.parameters[1], arena
+    frame[_SCRATCH], frame[_SCRATCH_BYTES] = arena + table[0], table[1]
+    launch_at = function.variable(2)
+    with function.repeat() as leave:
+        launch = table + launch_at.get()
+        leave.when(launch[0].eq(0))
+        # While another Python thread has the pool, this one runs its launch alone.
+        shared = function.variable(function.constant(False, bool_))
+        with function.when((launch[1] >= PARALLEL_WORK) & (launch[2] > 1) & (pool[THREADS] > 1)):
+            shared.set((pool + _OWNED).compare_and_swap(0, 1))
+        with function.when(shared.get()):
+            _share(function, pool, launch, frame, drain)
+            (pool + _OWNED).store_atomic(0)
+        with function.when(~shared.get()), function.loop(0, launch[2]) as chunk:
+            status = function.invoke(run_chunk, launch, frame, chunk, 0)
+            with function.when(status.ne(0), rarely=True):
+                function.give(status)
+        launch_at.set(launch_at.get() + launch[0])
+
+
+def _work(module: Module, drain: Function) -> None:
+    function = module.function("work", 2)
+    pool, thread = function.parameters[0].as_pointer(int64), function.parameters[1]
+    lane, spins = _lane(pool, thread), function.variable(0)
+    with function.repeat() as leave:
+        leave.when((pool + STOP).load_atomic().ne(0))
+        with function.when(_has_chunks((lane + _CHUNKS).load_atomic())):
+            function.invoke(drain, pool, thread)
+            spins.set(0)
+        _spin(function, pool, spins.get())
+        spins.set(spins.get() + 1)
+        with function.when(spins.get() > _SPINS_PER_YIELD * _YIELDS_BEFORE_SLEEP, rarely=True):
+            # Sleeping through a launch costs only speed, since the others take this lane's chunks.
+            (lane + _SLEEPING).update_atomic("xchg", 1)
+            leave.when((pool + STOP).load_atomic().ne(0))
+            function.invoke(pool[ACQUIRE], lane[LOCK], 1)
+            spins.set(0)
+
+
+def _stop(module: Module) -> None:
+    function = module.function("stop", 1)
+    pool = function.parameters[0].as_pointer(int64)
+    (pool + STOP).update_atomic("xchg", 1)
+    with function.loop(1, pool[THREADS]) as thread:
+        _wake(function, pool, _lane(pool, thread))
+
+
+def generate_runner(kernel: Runner, module: Module) -> None:
+    run_chunk = _run_chunk(module)
+    drain = _drain(module, run_chunk)
+    _run(module, run_chunk, drain)
+    _work(module, drain)
+    _stop(module)
+
+
+def generate_guard(kernel: object, module: Module) -> None:
+    entry = Entry(module)
+    entry.function.give(entry.pointer(0, bool_).load().select(entry.sizes[0], 0))

@@ -1,0 +1,111 @@
+"""Vector idioms that the kernel generators share, and the calling convention of a kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from hotloop.backends.cpu.builder import Function, Module, Operand, Pointer, Reg
+from hotloop.ir.dtypes import DType, int64
+
+ENTRY = "kernel"
+
+
+class Entry:
+    """A kernel takes an array of pointers, an array of sizes and a range of rows. It gives zero, or stops the plan."""
+
+    def __init__(self, module: Module) -> None:
+        self.function = module.function(ENTRY, 4)
+        pointers, sizes, self.begin, self.end = self.function.parameters
+        self._pointers, self.sizes = pointers.as_pointer(int64), sizes.as_pointer(int64)
+
+    def pointer(self, position: int, dtype: DType) -> Pointer:
+        return self._pointers[position].as_pointer(dtype)
+
+
+class Lanes(NamedTuple):
+    """A vector's width, and how many of its lanes hold elements. With no mask, all do."""
+
+    width: int
+    count: Operand
+    mask: Reg | None = None
+
+    @staticmethod
+    def first(function: Function, width: int, count: Operand) -> Lanes:
+        return Lanes(width, count, function.first_lanes(count, width))
+
+    def load(self, pointer: Pointer, stride: Operand = 1) -> Reg:
+        """Gives a scalar for a stride of zero."""
+        if not isinstance(stride, Reg) and stride in (0, 1):
+            return pointer.load(self.width, self.mask) if stride else pointer.load()
+        vector = pointer.load().splat(self.width)
+        for lane in range(1, self.width if isinstance(self.count, Reg) else int(self.count)):
+            position = (self.count - 1).minimum(lane) if isinstance(self.count, Reg) else lane
+            vector = vector.with_lane(lane, pointer[position * stride])
+        return vector
+
+    def store(self, pointer: Pointer, value: Reg, stride: Operand = 1) -> None:
+        value = value.splat(self.width)
+        if not isinstance(stride, Reg) and stride == 1:
+            pointer.store(value, self.mask)
+            return
+        spilled = spill(value)
+        with pointer.function.loop(0, self.count) as lane:
+            pointer[lane * stride] = spilled[lane]
+
+    def or_else(self, value: Reg, filler: float) -> Reg:
+        """The vector with its unused lanes filled."""
+        return value.splat(self.width) if self.mask is None else self.mask.select(value, filler)
+
+
+def spill(vector: Reg) -> Pointer:
+    array = vector.function.stack_array(vector.dtype, vector.lanes)
+    array.store(vector)
+    return array
+
+
+def each_vector(
+    function: Function, start: Operand, stop: Operand, width: int, body: Callable[[Reg, Lanes], None]
+) -> None:
+    """Emit `body` for the whole vectors of a range, and again for a partial one unless there plainly is none."""
+    length = stop - start
+    left_over = length & (width - 1) if isinstance(length, Reg) else int(length) % width
+    whole_stop = stop - left_over
+    if isinstance(length, Reg) or length >= 2 * width:
+        with function.loop(start, whole_stop, width) as position:
+            body(position, Lanes(width, width))
+    elif length >= width:
+        body(function.index(start), Lanes(width, width))
+    if isinstance(left_over, Reg):
+        with function.when(left_over > 0):
+            body(function.index(whole_stop), Lanes.first(function, width, left_over))
+    elif left_over:
+        body(function.index(whole_stop), Lanes.first(function, width, left_over))
+
+
+def _exchange(first: Reg, second: Reg, distance: int) -> tuple[Reg, Reg]:
+    """Swap the off-diagonal blocks of two rows of a matrix, `distance` lanes wide."""
+    width = first.lanes
+    low = [width + lane - distance if lane & distance else lane for lane in range(width)]
+    high = [width + lane if lane & distance else lane + distance for lane in range(width)]
+    return first.shuffle(second, low), first.shuffle(second, high)
+
+
+def transpose(rows: Sequence[Reg]) -> list[Reg]:
+    vectors = list(rows)
+    distance = len(vectors) // 2
+    while distance:
+        for row in range(len(vectors)):
+            if not row & distance:
+                vectors[row], vectors[row + distance] = _exchange(vectors[row], vectors[row + distance], distance)
+        distance //= 2
+    return vectors
+
+
+def reduce_each(rows: Sequence[Reg], combine: Callable[[Reg, Reg], Reg]) -> Reg:
+    """A vector whose lane `i` is the reduction of `rows[i]`: a transpose that halves its data at each step."""
+    vectors = list(rows)
+    while len(vectors) > 1:
+        half = len(vectors) // 2
+        vectors = [combine(*_exchange(vectors[row], vectors[row + half], half)) for row in range(half)]
+    return vectors[0]

@@ -1,0 +1,34 @@
+"""What the runtime asks of a device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Protocol, TypeAlias
+
+from hotloop.compiler.plan import Plan
+from hotloop.compiler.registry import Registry
+from hotloop.ir.sizes import Size
+
+Buffer: TypeAlias = Any
+"""A device's array. On the CPU it is a C-contiguous NumPy array."""
+
+
+class Runner(Protocol):
+    def __call__(self, inputs: list[Buffer], numbers: Sequence[float], outputs: list[Buffer]) -> None:
+        """Run a plan at fixed sizes. `outputs` is filled if the plan ran to its end, even if an exception follows."""
+
+
+class Executable(Protocol):
+    """A plan whose kernels are loaded."""
+
+    sizes: list[Size]
+    """What it needs to know in order to run."""
+
+    def bind(self, values: Sequence[int], output_shapes: Sequence[tuple[int, ...]]) -> Runner: ...
+
+
+class Backend(Protocol):
+    @property
+    def registry(self) -> Registry: ...
+
+    def load(self, plan: Plan) -> Executable: ...

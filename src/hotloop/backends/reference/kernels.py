@@ -1,0 +1,142 @@
+"""A NumPy function for each primitive. Each takes what the primitive takes, and changes none of it."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotloop.ir import contraction, elementwise, indexing, movement, reductions
+from hotloop.ir.dtypes import DType
+from hotloop.ir.graph import Op
+from hotloop.ir.movement import NEW_AXIS, PICK, Index
+from hotloop.ir.types import Axes
+
+Array: TypeAlias = NDArray[Any]
+
+_erf_of_objects = np.frompyfunc(math.erf, 1, 1)
+
+
+def numpy_index(sizes: tuple[int, ...], index: Index) -> tuple[Any, ...]:
+    bounds = iter(sizes)
+    entries: list[Any] = []
+    for entry in index:
+        if isinstance(entry, int):
+            start = next(bounds)
+            stop = start + next(bounds) * entry
+            entries.append(slice(start, stop if stop >= 0 else None, entry))
+        else:
+            entries.append(next(bounds) if entry == PICK else None if entry == NEW_AXIS else slice(None))
+    return (*entries, ...)
+
+
+def _update_slice(x: Array, values: Array, sizes: tuple[int, ...], *, index: Index) -> Array:
+    result = np.array(x, order="C")
+    result[numpy_index(sizes, index)] = values
+    return result
+
+
+def _put_rows(x: Array, rows: Array, values: Array, *, accumulate: bool) -> Array:
+    result, rows = np.array(x, order="C"), rows.clip(0, len(x) - 1)
+    if accumulate:
+        np.add.at(result, rows, values)
+    else:
+        result[rows] = values
+    return result
+
+
+def _sum(x: Array, *, axis: Axes, keepdims: bool) -> Any:
+    # Along an outer axis NumPy adds one element at a time, and a float32 total would stop growing.
+    wide = np.float64 if x.dtype.kind == "f" else x.dtype
+    return np.add.reduce(x, axis, wide, keepdims=keepdims).astype(x.dtype)
+
+
+def _cumulative_sum(x: Array, *, axis: int) -> Any:
+    return np.cumsum(x, axis, np.float64 if x.dtype.kind == "f" else x.dtype).astype(x.dtype)
+
+
+def _sigmoid(x: Array) -> Any:
+    decay = np.exp(-np.abs(x))
+    return np.where(x < 0, decay, 1) / (1 + decay)
+
+
+def _power(base: Array, exponent: Array) -> Any:
+    if base.dtype.kind != "i":
+        return np.power(base, exponent)
+    # A negative power of an integer rounds toward zero.
+    negative = exponent < 0
+    return np.where(negative & (np.abs(base) != 1), 0, np.power(base, np.where(negative, exponent & 1, exponent)))
+
+
+def _fail_if(condition: Array, *, message: str) -> Array:
+    if condition:
+        raise IndexError(message)
+    return condition
+
+
+def _astype(x: Array, *, dtype: DType) -> Array:
+    return x.astype(dtype.numpy)
+
+
+KERNELS: dict[Op, Callable[..., Any]] = {
+    elementwise.astype: _astype,
+    elementwise.negative: np.negative,
+    elementwise.absolute: np.abs,
+    elementwise.sign: np.sign,
+    elementwise.floor: np.floor,
+    elementwise.ceil: np.ceil,
+    elementwise.trunc: np.trunc,
+    elementwise.round_: np.round,
+    elementwise.sqrt: np.sqrt,
+    elementwise.exp: np.exp,
+    elementwise.expm1: np.expm1,
+    elementwise.log: np.log,
+    elementwise.log1p: np.log1p,
+    elementwise.tanh: np.tanh,
+    elementwise.sigmoid: _sigmoid,
+    elementwise.erf: lambda x: np.asarray(_erf_of_objects(x), x.dtype),
+    elementwise.sin: np.sin,
+    elementwise.cos: np.cos,
+    elementwise.add: np.add,
+    elementwise.subtract: np.subtract,
+    elementwise.multiply: np.multiply,
+    elementwise.divide: np.divide,
+    elementwise.floor_divide: np.floor_divide,
+    elementwise.remainder: np.remainder,
+    elementwise.power: _power,
+    elementwise.maximum: np.maximum,
+    elementwise.minimum: np.minimum,
+    elementwise.equal: np.equal,
+    elementwise.not_equal: np.not_equal,
+    elementwise.less: np.less,
+    elementwise.less_equal: np.less_equal,
+    elementwise.bitwise_invert: np.invert,
+    elementwise.bitwise_and: np.bitwise_and,
+    elementwise.bitwise_or: np.bitwise_or,
+    elementwise.bitwise_xor: np.bitwise_xor,
+    elementwise.left_shift: np.left_shift,
+    elementwise.right_shift: np.right_shift,
+    elementwise.where: np.where,
+    movement.reshape: lambda x, shape: x.reshape(shape),
+    movement.permute_dims: lambda x, *, axes: x.transpose(axes),
+    movement.broadcast_to: np.broadcast_to,
+    movement.slice_: lambda x, sizes, *, index: x[numpy_index(sizes, index)],
+    movement.update_slice: _update_slice,
+    movement.concat: lambda *pieces, axis: np.concatenate(pieces, axis),
+    reductions.sum_: _sum,
+    reductions.prod: lambda x, *, axis, keepdims: np.multiply.reduce(x, axis, x.dtype, keepdims=keepdims),
+    reductions.max_: np.maximum.reduce,
+    reductions.min_: np.minimum.reduce,
+    reductions.cumulative_sum: _cumulative_sum,
+    reductions.argsort: functools.partial(np.argsort, kind="stable"),
+    contraction.matrix_product: np.matmul,
+    indexing.take_rows: lambda x, rows: x.take(rows, 0, mode="clip"),
+    indexing.put_rows: _put_rows,
+    indexing.fail_if: _fail_if,
+}
+
+TAKES_SIZES = (movement.reshape, movement.broadcast_to, movement.slice_, movement.update_slice)

@@ -1,0 +1,289 @@
+"""Describes a fused loop as plain data that a back end generates code from. Equal descriptions share one kernel.
+
+A kernel runs over rows. Values that vary along a row are computed in passes over its columns; each reduction of a row
+ends a pass. Everything else is computed once per row, or once per call.
+"""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any, NamedTuple
+
+from hotloop.compiler.fusion import CHEAP_OPS, Loop
+from hotloop.compiler.memory import Access, Block, Dims, Role, collapse, strides_for
+from hotloop.compiler.tasks import Apply, Kind, Statement, Step, Term, Use, local_units
+from hotloop.ir.dtypes import DType, uint8
+from hotloop.ir.elementwise import divide as divide_op
+from hotloop.ir.elementwise import sqrt
+from hotloop.ir.reductions import Reduction
+from hotloop.ir.sizes import Size, derived, divide, hint, product, round_up
+
+ROW, COLUMN = 1, 2
+"""Bits that say what a value varies with."""
+
+_MOST_ROWS_PER_PARTIAL, _MOST_ELEMENTS_PER_PARTIAL = 512, 1 << 16
+"""A partial sum is one sequential accumulation, so its length is bounded to bound its error."""
+_BLOCK_ELEMENTS = 4096
+_MOST_REPEATED_OPS = 3
+
+
+class Stream(NamedTuple):
+    """How a kernel walks one operand. A stride of None is read at run time."""
+
+    number: int
+    pointer: int | None
+    """None for an operand whose elements are their own offsets."""
+    row_stride: int | None
+    column_stride: int | None
+    has_outer_strides: bool
+
+
+class Value(NamedTuple):
+    """`source` is an elementwise op, a reduction of each row, a stream, or the text of a literal."""
+
+    source: Any
+    dtype: DType
+    operands: tuple[int, ...]
+    varies: int
+    stage: int
+    """How many passes have to end before it is known."""
+
+
+class Sink(NamedTuple):
+    """A store, or with a reduction, a partial result for the chunk of rows."""
+
+    kind: Kind
+    value: int
+    stream: Stream
+    per_column: bool
+    reduction: Reduction | None = None
+
+
+class LoopKernel(NamedTuple):
+    """Its sizes are: columns, rows per block, the row axis, the outer axes (innermost first), and then for each stream
+    its offset, row stride, column stride and outer strides. Its last pointer is room for the stashes."""
+
+    values: tuple[Value, ...]
+    sinks: tuple[Sink, ...]
+    stashes: tuple[int, ...]
+    """Values that one pass keeps for later passes."""
+    columns: int | None
+    outer_axes: int
+    across_rows: bool
+    """Whether a vector's lanes are neighbouring rows, and not neighbouring columns."""
+    pointer_count: int
+
+    def __str__(self) -> str:
+        ops = [str(value.source) for value in self.values if value.operands]
+        loads = sum(isinstance(value.source, Stream) and value.varies != 0 for value in self.values)
+        direction = "across" if self.across_rows else "along"
+        return f"loop {direction} rows of {self.columns or 'any length'}, {loads} in, {len(self.sinks)} out: {' '.join(ops)}"
+
+    def passes(self) -> list[tuple[list[int], list[Sink]]]:
+        """The row reductions and the sinks of each pass."""
+        reductions = [n for n, value in enumerate(self.values) if isinstance(value.source, Reduction)]
+        sinks = [sink for sink in self.sinks if sink.per_column]
+        stages = {self.values[n].stage - 1 for n in reductions} | {self.values[sink.value].stage for sink in sinks}
+        return [
+            (
+                [n for n in reductions if self.values[n].stage - 1 == stage],
+                [sink for sink in sinks if self.values[sink.value].stage == stage],
+            )
+            for stage in sorted(stages)
+        ]
+
+
+def _rows_per_block(columns: int, lanes: int) -> int:
+    return max(1, min(lanes, _BLOCK_ELEMENTS // columns))
+
+
+def _stashes(kernel: LoopKernel) -> tuple[int, ...]:
+    """The values that more than one pass needs and that are too dear to compute again."""
+    values = kernel.values
+    cost: list[int] = []
+    for value in values:
+        computed = value.varies & COLUMN and value.operands
+        own = 1 if value.source in CHEAP_OPS else _MOST_REPEATED_OPS + 1
+        cost.append(own + sum(cost[operand] for operand in value.operands) if computed else 0)
+    stashes: set[int] = set()
+    earlier: set[int] = set()
+    for reductions, sinks in kernel.passes():
+        frontier = [values[n].operands[0] for n in reductions] + [sink.value for sink in sinks]
+        seen: set[int] = set()
+        while frontier:
+            number = frontier.pop()
+            if number in seen or not values[number].varies & COLUMN:
+                continue
+            seen.add(number)
+            if number in earlier and cost[number] > _MOST_REPEATED_OPS:
+                stashes.add(number)
+            else:
+                frontier += values[number].operands
+        earlier |= seen
+    return tuple(sorted(stashes))
+
+
+def _cycles(value: Value) -> int:
+    """Roughly, in half cycles per vector."""
+    if isinstance(value.source, Stream):
+        return 3
+    return 1 if value.source in CHEAP_OPS or not value.operands else 8 if value.source in (divide_op, sqrt) else 20
+
+
+class _Description:
+    def __init__(self, loop: Loop, lanes: int) -> None:
+        self.loop, self.lanes = loop, lanes
+        frame = loop.frame
+        cuts = sorted(frame.cuts - {frame.columns}, key=hint)
+        self.columns: Size = frame.columns if frame.columns is not None else cuts.pop(0) if cuts else 1
+        axes = [divide(outer, inner) for inner, outer in itertools.pairwise([self.columns, *cuts, frame.size])]
+        self.row_axes: list[Size] = [axis for axis in reversed(axes) if axis is not None]
+        assert len(self.row_axes) == len(axes)
+        self.values: dict[Value, int] = {}
+        self.listed: list[Value] = []
+        self.computed: dict[Block, int] = {}
+        self.streams: dict[tuple[Access, bool], Stream] = {}
+        self.strides: list[tuple[Size, Size]] = []
+        self.uses: list[Use] = []
+        self.stream_sizes: list[Size] = []
+        self.definitions = {s.target.block: s for s in loop.statements if s.kind in (Kind.MAP, Kind.ROWS)}
+
+    def _value(
+        self, source: Any, dtype: DType, operands: tuple[int, ...] = (), varies: int = 0, ends: bool = False
+    ) -> int:
+        stage = max([self.listed[n].stage for n in operands], default=0) + ends
+        for operand in () if ends else operands:
+            varies |= self.listed[operand].varies
+        value = Value(source, dtype, operands, varies, stage)
+        if value not in self.values:
+            self.values[value] = len(self.listed)
+            self.listed.append(value)
+        return self.values[value]
+
+    def _new_stream(self, use: Use | None, offset: Size, row_dims: Dims, column_stride: Size) -> Stream:
+        has_outer_strides = len(collapse(row_dims)) > 1
+        row_stride = (row_dims if has_outer_strides else collapse(row_dims) or ((1, 0),))[-1][1]
+        known = row_stride in (0, 1) or (row_stride == self.columns and isinstance(row_stride, int))
+        stream = Stream(
+            len(self.strides),
+            None if use is None else len(self.uses),
+            hint(row_stride) if known else None,
+            hint(column_stride) if column_stride in (0, 1) else None,
+            has_outer_strides,
+        )
+        self.uses += [] if use is None else [use]
+        self.strides.append((row_stride, column_stride))
+        self.stream_sizes += [offset, row_stride, column_stride, *(stride for _, stride in reversed(row_dims[:-1]))]
+        return stream
+
+    def _stream(self, access: Access, per_row: bool, writes: bool = False) -> Stream:
+        if per_row and access.dims:
+            access = access._replace(dims=collapse((*access.dims, (self.columns, 0))))
+        if (access, writes) not in self.streams:
+            block = access.block
+            strides = strides_for(access.dims, (*self.row_axes, self.columns))
+            assert strides is not None
+            row_dims = tuple(zip(self.row_axes, strides, strict=False))
+            use = Use(block, access.offset, writes, local_units(block, row_dims)) if block.in_memory else None
+            offset = block.detail if block.role is Role.SIZE else 0 if use else access.offset
+            self.streams[access, writes] = self._new_stream(
+                use, offset, row_dims, 0 if self.columns == 1 else strides[-1]
+            )
+        return self.streams[access, writes]
+
+    def _term(self, term: Term, per_row: bool) -> int:
+        if isinstance(term, Apply):
+            return self._value(term.op, term.dtype, tuple([self._term(x, per_row) for x in term.operands]))
+        block = term.block
+        if block in self.definitions:
+            return self.computed[block]
+        if block.role is Role.CONSTANT:
+            return self._value(repr(float(block.detail) if block.dtype.is_float else int(block.detail)), block.dtype)
+        stream = self._stream(term, per_row)
+        varies = ROW * (stream.row_stride != 0 or stream.has_outer_strides) | COLUMN * (stream.column_stride != 0)
+        return self._value(stream, block.dtype, varies=varies)
+
+    def _sink(self, statement: Statement, stored: set[Block]) -> Sink | None:
+        per_row = statement.size != self.loop.frame.size
+        value, block = self._term(statement.term, per_row), statement.target.block
+        if statement.chunks is not None:
+            use = Use(block, writes=True, per_chunk=statement.target.dims[0][0])
+            stream = self._new_stream(use, 0, tuple((axis, 0) for axis in self.row_axes), 1)
+            return Sink(statement.kind, value, stream, not per_row and self.columns != 1, statement.reduction)
+        if statement.kind is Kind.ROWS:
+            value, per_row = self._value(statement.reduction, block.dtype, (value,), ROW, ends=True), True
+        self.computed[block] = value
+        if statement.kind is not Kind.PLACE and block not in stored and not block.is_output:
+            return None
+        return Sink(Kind.PLACE, value, self._stream(statement.target, per_row, True), not per_row and self.columns != 1)
+
+    def _across_rows(self, sinks: list[Sink]) -> bool:
+        """Whichever direction fills its vectors better and gathers less."""
+        if self.columns == 1 or any(sink.kind is Kind.COLUMNS for sink in sinks):
+            return self.columns == 1
+        lanes, columns, rows = self.lanes, hint(self.columns), hint(self.row_axes[-1])
+        base = sum(_cycles(value) for value in self.listed if value.varies & COLUMN)
+        walked = [(row, column) for row, column in self.strides if column != 0]
+        along = -(-columns // lanes) * (base + 2 * lanes * sum(column != 1 for _, column in walked)) + 2 * lanes
+        across = columns * (base + 2 * lanes * sum(row not in (0, 1) for row, _ in walked)) / min(rows, lanes)
+        return across < along
+
+    def _overwrites(self, has_passes: bool) -> list[tuple[Block, Block]]:
+        """A result may replace an input that is read only at the position being written, and never after."""
+        reads: dict[Block, list[Access]] = {}
+        for access, writes in self.streams:
+            if not writes:
+                reads.setdefault(access.block, []).append(access)
+        return [
+            (target.block, block)
+            for (target, writes), stream in self.streams.items()
+            if writes and target.block in self.definitions and not (has_passes and stream.column_stride != 0)
+            for block, accesses in reads.items()
+            if block.role is Role.INPUT and target.block.is_output and accesses == [target._replace(block=block)]
+        ]
+
+    def step(self, stored: set[Block]) -> Step | None:
+        statements = self.loop.statements
+        sinks = [sink for statement in statements if (sink := self._sink(statement, stored)) is not None]
+        if not sinks:
+            return None
+        lanes, columns, across = self.lanes, self.columns, self._across_rows(sinks)
+        constant_columns = isinstance(columns, int) and not (across and columns > lanes)
+        kernel = LoopKernel(
+            tuple(self.listed),
+            tuple(sinks),
+            (),
+            hint(columns) if constant_columns else None,
+            len(self.row_axes) - 1,
+            across,
+            len(self.uses) + 1,
+        )
+        kernel = kernel._replace(stashes=_stashes(kernel))
+        block = lanes if across else derived(_rows_per_block, columns, lanes)
+        stash_bytes = sum(self.listed[number].dtype.itemsize for number in kernel.stashes)
+        room = Block(uint8, stash_bytes and stash_bytes * block * round_up(columns, lanes), Role.SCRATCH)
+        rows = product(self.row_axes)
+        per_column = sum(_cycles(value) for value in self.listed if value.varies & COLUMN)
+        per_row = sum(_cycles(value) for value in self.listed if value.varies == ROW) + 3 * len(sinks)
+        step = Step(
+            kernel,
+            [*self.uses, Use(room)],
+            [columns, block, *reversed(self.row_axes), *self.stream_sizes],
+            rows,
+            rows * (columns * (per_column + 3 * sum(sink.per_column for sink in sinks)) + per_row),
+            granule=2 * lanes if columns == 1 else hint(block),
+            chunks=[statement.chunks for statement in statements if statement.chunks is not None],
+            may_overwrite=self._overwrites(any(value.stage for value in self.listed)),
+        )
+        if any(sink.kind is Kind.COLUMNS for sink in sinks):
+            step.fewest_rows, step.most_rows = 16, _MOST_ROWS_PER_PARTIAL
+        elif step.chunks:
+            step.most_rows = max(1, _MOST_ELEMENTS_PER_PARTIAL // hint(columns))
+        if statements[0].in_place:
+            step.is_copy, step.may_overwrite = True, [(statements[0].target.block, statements[0].reads[0])]
+        return step
+
+
+def describe(loop: Loop, stored: set[Block], lanes: int) -> Step | None:
+    """The step that runs a loop, or None if nothing needs its results."""
+    return _Description(loop, lanes).step(stored)

@@ -1,0 +1,251 @@
+"""Turns each node of a graph into tasks on blocks of memory, through the kernel that the registry selects."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+
+from hotloop.compiler.memory import Access, Block, Role, View, collapse
+from hotloop.compiler.registry import Registry
+from hotloop.compiler.tasks import Apply, Guard, HostCall, Kind, Statement, Step, Task, Term, Use
+from hotloop.ir import movement
+from hotloop.ir.contraction import matrix_product
+from hotloop.ir.dtypes import DType
+from hotloop.ir.elementwise import add, astype
+from hotloop.ir.graph import CONSTANT, IOTA, PARAMETER, SIZE, Node, Op, reachable
+from hotloop.ir.indexing import fail_if
+from hotloop.ir.reductions import Reduction
+from hotloop.ir.sizes import Shape, Size, Symbol, hint, product, round_up
+from hotloop.ir.types import Type, normalize_axes
+
+_LARGEST_SINGLE_ROW = 1 << 14
+"""A longer reduction to one value is cut into chunks, so that threads can share it."""
+_FEWEST_ROWS_FOR_PARTIALS = 32
+_RUNNING_SUM_LINKS, _RUNNING_SUM_GAP = 4, 12
+
+
+class Lowering:
+    """The tasks emitted so far, and the means to emit more."""
+
+    def __init__(self, registry: Registry) -> None:
+        self.registry = registry
+        self.tasks: list[Task] = []
+        self.guard_messages: list[str] = []
+        self.shared: dict[object, View] = {}
+        """For rules to remember work that several nodes can share, such as a packed operand."""
+
+    def _statement(self, term: Term, dtype: DType, shape: Shape) -> View:
+        result = View.of(Block(dtype, product(shape)), shape)
+        self.tasks.append(Statement(Kind.MAP, result.size, term, result.access))
+        return result
+
+    def map(self, op: Op, dtype: DType, shape: Shape, operands: Sequence[View]) -> View:
+        return self._statement(Apply(op, dtype, tuple([x.broadcast(shape).access for x in operands])), dtype, shape)
+
+    def cast(self, x: View, dtype: DType) -> View:
+        return x if x.dtype is dtype else self.map(astype, dtype, x.shape, [x])
+
+    def copy(self, x: View) -> View:
+        return self._statement(x.access, x.dtype, x.shape)
+
+    def whole(self, x: View) -> View:
+        """The elements in a block of their own, in row-major order."""
+        return x if x.is_whole else self.copy(x)
+
+    def in_memory(self, x: View) -> View:
+        return x if x.block.in_memory else self.copy(x)
+
+    def reshape(self, x: View, shape: Shape) -> View:
+        return x.reshaped(shape) or View.of(self.copy(x).block, shape)
+
+    def writable(self, x: View) -> View:
+        """A copy to update. It costs nothing if this turns out to be the last use of a whole block."""
+        result = self.copy(x)
+        statement = self.tasks[-1]
+        assert isinstance(statement, Statement)
+        statement.ends_loop, statement.in_place = True, x.is_whole
+        return result
+
+    def place(self, values: View, target: View) -> None:
+        self.tasks.append(Statement(Kind.PLACE, target.size, values.broadcast(target.shape).access, target.access))
+
+    def reduce(self, reduction: Reduction, x: View, axes: Sequence[int], shape: Shape) -> View:
+        """Runs of neighbouring axes are reduced one at a time, innermost first."""
+        dims = [(size, stride, axis in axes) for axis, (size, stride) in enumerate(x.dims) if size != 1]
+        while any(reduced for _, _, reduced in dims):
+            stop = max(axis for axis, dim in enumerate(dims) if dim[2]) + 1
+            start = stop - 1
+            while start and dims[start - 1][2]:
+                start -= 1
+            x = View(x.block, tuple(dim[0] for dim in dims), tuple(dim[1] for dim in dims), x.offset)
+            x, start = self._reduce_run(reduction, x, start, stop)
+            dims = [(*dim, old[2]) for dim, old in zip(x.dims, dims[:start] + dims[stop:], strict=True)]
+        return self.reshape(x, shape)
+
+    def _reduce_run(self, reduction: Reduction, x: View, start: int, stop: int) -> tuple[View, int]:
+        """Reduce the axes from `start`, or from a later one, to `stop`. Gives the first axis that it reduced."""
+        outer, length, inner = x.shape[:start], product(x.shape[start:stop]), x.shape[stop:]
+        if not outer and not inner and (hint(length) > _LARGEST_SINGLE_ROW or len(collapse(x.dims)) > 1):
+            return self._reduce_partials(reduction, x, Kind.TOTAL, ()), start
+        if not outer and inner and hint(length) >= _FEWEST_ROWS_FOR_PARTIALS and len(collapse(x.dims[stop:])) == 1:
+            return self._reduce_partials(reduction, x, Kind.COLUMNS, inner), start
+        while len(collapse(x.dims[start:stop])) > 1:
+            start += 1
+        rows_first = x.permuted((*range(start), *range(stop, len(x.shape)), *range(start, stop)))
+        result = View.of(Block(x.dtype, product(x.shape[:start] + inner)), x.shape[:start] + inner)
+        columns = product(x.shape[start:stop])
+        self.tasks.append(Statement(Kind.ROWS, x.size, rows_first.access, result.access, columns, reduction))
+        return result, start
+
+    def _reduce_partials(self, reduction: Reduction, x: View, kind: Kind, shape: Shape) -> View:
+        columns = product(shape) if shape else None
+        chunks = Symbol(16)
+        # Padding lets a kernel update its partial results with whole vectors.
+        width = 1 if columns is None else round_up(columns, self.registry.lanes)
+        partials = Block(x.dtype, chunks.size * width)
+        target = Access(partials, 0, ((width, 1),))
+        self.tasks.append(Statement(kind, x.size, x.access, target, columns, reduction, chunks))
+        return self.finish(reduction, partials, chunks, width, shape)
+
+    def finish(self, reduction: Reduction, partials: Block, chunks: Symbol, width: Size, shape: Shape) -> View:
+        """Combine the partial results, `width` apart, that the chunks of an earlier task left."""
+        result = View.of(Block(partials.dtype, product(shape)), shape)
+        across = View(partials, (result.size, chunks.size), (1, width))
+        self.tasks.append(Statement(Kind.ROWS, across.size, across.access, result.access, chunks.size, reduction))
+        return result
+
+    def node(self, node: Node, operands: Sequence[View]) -> View:
+        """Lower a node that computes. A matrix product may be given a third operand, to add to it."""
+        choice = self.registry.select(node.op, {node.dtype, *(x.dtype for x in operands)})
+        # A cast that is reached by way of other casts would round twice.
+        if choice is None or (choice.casts and node.op is astype):
+            return self._host_call(node, operands)
+        if not choice.casts:
+            return choice.lower(self, node, operands)
+        wide_type = Type(choice.casts.get(node.dtype, node.dtype), node.shape)
+        wide = Node(node.op, node.operands, wide_type, node.attributes, node.sizes)
+        widened = [self.cast(x, choice.casts.get(x.dtype, x.dtype)) for x in operands]
+        return self.cast(choice.lower(self, wide, widened), node.dtype)
+
+    def _host_call(self, node: Node, operands: Sequence[View]) -> View:
+        result = View.of(Block(node.dtype, node.type.size), node.shape)
+        views = [*map(self.whole, operands), result]
+        kernel = HostCall(node.op, node.attributes, tuple(Type(x.dtype, x.shape) for x in views))
+        uses = [Use(x.block, writes=x is result) for x in views]
+        self.tasks.append(Step(kernel, uses, [size for x in views for size in x.shape], 1, 0, is_barrier=True))
+        return result
+
+    def structural(self, node: Node, operands: Sequence[View]) -> View | None:
+        """Lower a node that every device treats alike."""
+        op = node.op
+        if op is PARAMETER:
+            role = Role.NUMBER if node.type.weak else Role.INPUT
+            return View.of(Block(node.dtype, node.type.size, role, node.attributes[0]), node.shape)
+        if op is CONSTANT:
+            return View.of(Block(node.dtype, 1, Role.CONSTANT, node.attributes[0]), ())
+        if op is SIZE:
+            return View.of(Block(node.dtype, 1, Role.SIZE, node.sizes[0]), ())
+        if op is IOTA:
+            return View.of(Block(node.dtype, node.type.size, Role.IOTA), node.shape)
+        x = operands[0]
+        if op is movement.reshape:
+            return self.reshape(x, node.shape)
+        if op is movement.permute_dims:
+            return x.permuted(node.attributes[0])
+        if op is movement.broadcast_to:
+            return x.broadcast(node.shape)
+        if op is movement.slice_:
+            return x.sliced(node.attributes[0], node.sizes)
+        if op is movement.update_slice:
+            result = self.writable(x)
+            self.place(operands[1], result.sliced(node.attributes[0], node.sizes))
+            return result
+        if op is movement.concat:
+            result, axis = View.of(Block(node.dtype, node.type.size), node.shape), node.attributes[0] % len(node.shape)
+            start: Size = 0
+            for piece in operands:
+                self.place(piece, result.sliced((movement.WHOLE,) * axis + (1,), (start, piece.shape[axis])))
+                start = start + piece.shape[axis]
+            return result
+        if op is fail_if:
+            self.guard_messages.append(node.attributes[0])
+            uses = [Use(self.whole(x).block)]
+            self.tasks.append(Step(Guard(), uses, [len(self.guard_messages)], 1, 0, is_barrier=True))
+            return x
+        return None
+
+
+def lower_elementwise(lowering: Lowering, node: Node, operands: Sequence[View]) -> View:
+    return lowering.map(node.op, node.dtype, node.shape, operands)
+
+
+def lower_reduction(lowering: Lowering, node: Node, operands: Sequence[View]) -> View:
+    assert isinstance(node.op, Reduction)
+    (x,) = operands
+    return lowering.reduce(node.op, x, normalize_axes(node.attributes[0], len(x.shape)), node.shape)
+
+
+def _absorbed_products(nodes: Sequence[Node], uses: Counter[Node], registry: Registry) -> dict[Node, Node]:
+    """The sums that a matrix product can compute as it stores its result."""
+    absorbed = {}
+    for node in nodes:
+        if node.op is add and registry.select(matrix_product, [node.dtype]) is not None:
+            products = [x for x in node.operands if x.op is matrix_product and uses[x] == 1 and x.shape == node.shape]
+            if products and node.dtype.itemsize > 2:
+                absorbed[node] = max(products, key=lambda x: x.number)
+    return absorbed
+
+
+def _running_sums(nodes: Sequence[Node], uses: Counter[Node]) -> set[Node]:
+    """The links of long sums whose terms arise far apart, as in the turns of a loop.
+
+    Fusing those would keep every term alive until the end, in a kernel that depends on the number of turns.
+    """
+    chains: dict[Node, list[tuple[Node, Node]]] = {}
+    for node in nodes:
+        if node.op is add:
+            total, term = node.operands if node.operands[0] in chains else reversed(node.operands)
+            chain = chains.pop(total) if total in chains and uses[total] == 1 else []
+            chain.append((node, term))
+            chains[node] = chain
+    links: set[Node] = set()
+    for chain in chains.values():
+        gaps = (abs(a.number - b.number) for (_, a), (_, b) in itertools.pairwise(chain))
+        if sum(gap > _RUNNING_SUM_GAP for gap in gaps) >= _RUNNING_SUM_LINKS:
+            links.update(node for node, _ in chain[:-1])
+    return links
+
+
+def lower(outputs: Sequence[Node], effects: Sequence[Node], registry: Registry) -> tuple[Lowering, list[Block]]:
+    """Gives the tasks, and a block of its own for each output."""
+    # Checks come first, so that the rest may overwrite its inputs.
+    checks = reachable(effects)
+    nodes = list(dict.fromkeys(checks + reachable(outputs)))
+    uses = Counter(itertools.chain(outputs, *[node.operands for node in nodes]))
+    absorbed = _absorbed_products(nodes, uses, registry)
+    postponed, running_sums = set(absorbed.values()), _running_sums(nodes, uses)
+    lowering = Lowering(registry)
+    views: dict[Node, View] = {}
+    for node in nodes:
+        if node in postponed:
+            continue
+        if node in absorbed:
+            matrices = absorbed[node]
+            (addend,) = (views[x].broadcast(node.shape) for x in node.operands if x is not matrices)
+            views[node] = lowering.node(matrices, [*(views[x] for x in matrices.operands), addend])
+            continue
+        operands = [views[x] for x in node.operands]
+        views[node] = lowering.structural(node, operands) or lowering.node(node, operands)
+        if node in running_sums and isinstance(lowering.tasks[-1], Statement):
+            lowering.tasks[-1].ends_loop = True
+    blocks = []
+    for node in outputs:
+        view = views[node]
+        if 0 in node.shape:
+            view = View.of(Block(node.dtype, 0), node.shape)
+        elif not view.is_whole or view.block.role is not Role.COMPUTED or view.block.is_output:
+            view = lowering.copy(view)
+        view.block.is_output = True
+        blocks.append(view.block)
+    return lowering, blocks

@@ -1,0 +1,55 @@
+"""The kernels that a device offers for each op, and the choice among them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+from hotloop.compiler.memory import View
+from hotloop.ir.dtypes import FLOATS, INTEGERS, DType, holds_exactly
+from hotloop.ir.graph import Node, Op
+
+if TYPE_CHECKING:
+    from hotloop.compiler.lowering import Lowering
+
+LoweringRule: TypeAlias = "Callable[[Lowering, Node, Sequence[View]], View]"
+"""Emits the tasks that compute a node from views of its operands, and gives a view of the result."""
+
+
+class Offer(NamedTuple):
+    """A kernel, and the dtypes that its operands and its result may have."""
+
+    dtypes: Collection[DType]
+    lower: LoweringRule
+
+
+class Choice(NamedTuple):
+    lower: LoweringRule
+    casts: dict[DType, DType]
+    """The lossless casts that bring the node's dtypes within the offer."""
+
+
+class Registry:
+    """One device's kernels. `lanes` is how many elements its fused loops take at a time."""
+
+    def __init__(self, lanes: int) -> None:
+        self.lanes = lanes
+        self._offers: dict[Op, list[Offer]] = {}
+
+    def offer(self, ops: Iterable[Op], dtypes: Collection[DType], lower: LoweringRule) -> None:
+        for op in ops:
+            self._offers.setdefault(op, []).append(Offer(dtypes, lower))
+
+    def select(self, op: Op, dtypes: Collection[DType]) -> Choice | None:
+        """An exact match, else one reached by lossless casts. None leaves the op to the host's reference kernel."""
+        offers = self._offers.get(op, ())
+        for offer in offers:
+            if all(dtype in offer.dtypes for dtype in dtypes):
+                return Choice(offer.lower, {})
+        for offer in offers:
+            missing = [dtype for dtype in dtypes if dtype not in offer.dtypes]
+            widest_first = [wide for wide in reversed(INTEGERS + FLOATS) if wide in offer.dtypes]
+            casts = {dtype: wide for dtype in missing for wide in widest_first if holds_exactly(wide, dtype)}
+            if all(dtype in casts for dtype in missing):
+                return Choice(offer.lower, casts)
+        return None

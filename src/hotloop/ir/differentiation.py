@@ -1,0 +1,189 @@
+"""Reverse-mode differentiation of one op. The result is an op too, so every higher order follows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple, cast
+
+from hotloop.ir.elementwise import astype
+from hotloop.ir.graph import PARAMETER, Argument, Attributes, Composite, Graph, Op, Var, composite, reachable
+from hotloop.ir.movement import Index, Span, apply_index, concat, reshape, slice_, update_slice
+from hotloop.ir.reductions import sum_to_shape
+from hotloop.ir.sizes import Shape
+from hotloop.ir.types import Type
+
+
+class Forward(NamedTuple):
+    """What `pullback` differentiates: an op, which of its results have cotangents, which operands are to get one."""
+
+    op: Op
+    attributes: Attributes
+    present: tuple[bool, ...]
+    wanted: tuple[bool, ...]
+
+
+def _cotangents(forward: Forward, arguments: Sequence[Argument]) -> list[Var | None]:
+    """One per wanted operand. None says that the results don't depend on it, which is not the same as zero."""
+    count, result_count = len(forward.wanted), len(forward.present)
+    graph = cast(Var, arguments[-1]).graph
+    # Fresh uses tell the operands apart when one tensor is given twice; the tape links them to the originals.
+    operands = [alias(x) if isinstance(x, Var) else x for x in arguments[:count]]
+    results = cast("list[Var]", list(arguments[count : count + result_count]))
+    given = iter(cast("Sequence[Var]", arguments[count + result_count :]))
+    start = len(graph.tape)
+    if forward.op.derivative is None or not isinstance(forward.op, Composite):
+        recomputed = forward.op.apply(graph, operands, forward.attributes)
+    else:
+        recomputed = [Var(graph, result.node) for result in results]
+        graph.log(forward.op, operands, forward.attributes, recomputed)
+    flowing = {y: next(given) for y, present in zip(recomputed, forward.present, strict=True) if present}
+    known = dict(zip(recomputed, results, strict=True))
+    for op, inputs, attributes, outputs in reversed(graph.tape[start:]):
+        incoming = [flowing.pop(output, None) for output in outputs]
+        if all(cotangent is None for cotangent in incoming):
+            continue
+        if op.derivative is None:
+            raise NotImplementedError(f"{op.name} has no derivative")
+        values = [known.get(output, output) for output in outputs]
+        head = (incoming, values) if len(outputs) > 1 else (incoming[0], values[0])
+        for x, g in zip(inputs, op.derivative(*head, *inputs, **op.keywords(attributes)), strict=False):
+            if g is not None and isinstance(x, Var) and x.dtype.is_float and not x.type.weak:
+                g = sum_to_shape(g, x.shape)
+                g = g if g.dtype is x.dtype else astype(g, dtype=x.dtype)
+                flowing[x] = flowing[x] + g if x in flowing else g
+    return [flowing.get(cast(Var, x)) for x, wanted in zip(operands, forward.wanted, strict=True) if wanted]
+
+
+def _pullback_type(*arguments: Type, forward: Forward) -> list[Type]:
+    return [x for x, wanted in zip(arguments, forward.wanted, strict=False) if wanted]
+
+
+@composite(_pullback_type)
+def pullback(*arguments: Argument, forward: Forward) -> list[Var]:
+    """Takes an op's operands, its results and their cotangents, and gives the operands' cotangents."""
+    # An operand that only empty or overwritten elements depend on still has a gradient, of zeros.
+    wanted = [cast(Var, x) for x, is_wanted in zip(arguments, forward.wanted, strict=False) if is_wanted]
+    cotangents = _cotangents(forward, arguments)
+    return [
+        x.graph.full(0, x.dtype, x.shape) if g is None else alias(g) for x, g in zip(wanted, cotangents, strict=True)
+    ]
+
+
+def _placeholders(types: Sequence[Type | Shape]) -> list[Argument]:
+    # Unsimplified, so that what is learnt holds for other sizes too.
+    graph = Graph(simplify=False)
+    return [graph.parameter(position, x) if isinstance(x, Type) else x for position, x in enumerate(types)]
+
+
+def narrow(forward: Forward, types: Sequence[Type | Shape]) -> Forward:
+    """Stop wanting the operands that no cotangent reaches. `types` are those of `pullback`'s operands."""
+    reached = iter(_cotangents(forward, _placeholders(types)))
+    return forward._replace(wanted=tuple(wanted and next(reached) is not None for wanted in forward.wanted))
+
+
+def operands_read(op: Op, attributes: Attributes, types: Sequence[Type | Shape]) -> tuple[bool, ...]:
+    """For each operand, whether the op needs its elements and not just its shape."""
+    arguments = _placeholders(types)
+    graph = next(x.graph for x in arguments if isinstance(x, Var))
+    nodes = reachable(result.node for result in op.apply(graph, arguments, attributes))
+    read = {node.attributes[0] for node in nodes if node.op is PARAMETER}
+    return tuple(position in read for position in range(len(types)))
+
+
+def _first_type(x: Type, *others: Type) -> Type:
+    return x
+
+
+@composite(_first_type)
+def alias(x: Var) -> Var:
+    return x
+
+
+alias.differentiate(lambda g, y, x: (g,))
+
+
+@composite(_first_type)
+def detach(x: Var) -> Var:
+    return x
+
+
+detach.differentiable = False
+
+
+@composite(_first_type)
+def ones_like(x: Var) -> Var:
+    return x.graph.full(1, x.dtype, x.shape)
+
+
+ones_like.differentiable = False
+
+
+@composite(_first_type)
+def in_the_place_of(new: Var, old: Var) -> Var:
+    """The elements of `new` with the history of `old`: what a write that gradients don't see leaves behind."""
+    return new
+
+
+in_the_place_of.differentiate(lambda g, y, new, old: (None, g))
+
+
+def _unslice_type(like: Type, *pieces: Type | Shape, indices: tuple[Index, ...]) -> Type:
+    return like
+
+
+@composite(_unslice_type)
+def unslice(like: Var, *pieces: Argument, indices: tuple[Index, ...]) -> Var:
+    """The sum of the gradients that slices of one tensor send back. `pieces` alternates cotangents and their sizes."""
+    graph = like.graph
+    regions: dict[tuple[Span, ...], Var] = {}
+    for g, sizes, index in zip(pieces[::2], pieces[1::2], indices, strict=True):
+        assert isinstance(g, Var) and isinstance(sizes, tuple)
+        spans = tuple(apply_index(like.shape, index, sizes)[0])
+        g = reshape(g, tuple(span.length for span in spans))
+        regions[spans] = regions[spans] + g if spans in regions else g
+    tiled = _tile(like, regions)
+    if tiled is not None:
+        return tiled
+    total = graph.full(0, like.dtype, like.shape)
+    for number, (spans, g) in enumerate(regions.items()):
+        index, sizes = tuple(span.step for span in spans), tuple(n for span in spans for n in span[:2])
+        total = update_slice(total, slice_(total, sizes, index=index) + g if number else g, sizes, index=index)
+    return total
+
+
+def _tile(like: Var, regions: dict[tuple[Span, ...], Var]) -> Var | None:
+    """The regions as one concatenation, if they lie side by side along one axis at constant offsets."""
+    cut = {axis for spans in regions for axis, span in enumerate(spans) if span != (0, like.shape[axis], 1)}
+    if len(cut) != 1:
+        return None
+    (axis,) = cut
+    along = [(spans[axis], g) for spans, g in regions.items()]
+    if not all(isinstance(span.start, int) and isinstance(span.length, int) and span.step == 1 for span, _ in along):
+        return None
+    pieces, end = [], 0
+    for span, g in sorted(along, key=lambda pair: cast(int, pair[0].start)):
+        start = cast(int, span.start)
+        if start < end:
+            return None
+        if start > end:
+            pieces.append(like.graph.full(0, like.dtype, (*like.shape[:axis], start - end, *like.shape[axis + 1 :])))
+        pieces.append(g)
+        end = start + cast(int, span.length)
+    if end != like.shape[axis]:
+        if not isinstance(like.shape[axis], int):
+            return None
+        pieces.append(
+            like.graph.full(0, like.dtype, (*like.shape[:axis], like.shape[axis] - end, *like.shape[axis + 1 :]))
+        )
+    return concat(*pieces, axis=axis)
+
+
+@unslice.differentiate
+def _(g: Var, y: Var, like: Var, *pieces: Argument, indices: tuple[Index, ...]) -> list[Var | None]:
+    cotangents: list[Var | None] = [None]
+    for sizes, index in zip(pieces[1::2], indices, strict=True):
+        cotangents += [slice_(g, sizes, index=index), None]
+    return cotangents
+
+
+slice_.differentiate(lambda g, y, x, sizes, *, index: (unslice(x, g, sizes, indices=(index,)),))

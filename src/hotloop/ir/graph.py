@@ -1,0 +1,295 @@
+"""Ops, and the graphs of primitives that applying them builds.
+
+A graph is hash-consed as it grows, so it never holds the same expression twice.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar, NamedTuple, TypeAlias
+
+from hotloop.ir.dtypes import DType, bool_, float64, int64
+from hotloop.ir.sizes import Shape, Size
+from hotloop.ir.types import Type
+
+Rule: TypeAlias = Callable[..., Any]
+Attributes: TypeAlias = tuple[Any, ...]
+Argument: TypeAlias = "Var | Shape"
+"""An op takes tensors, and tuples of sizes. Whatever else changes its code is an attribute."""
+
+
+class Op:
+    """An operation. Its rules take its operands by position and its attributes by keyword.
+
+    `infer` maps operand types to the result's type, or to a list of them, and raises for bad operands.
+    `derivative` takes the cotangent and the result before the operands, and gives each operand's cotangent or None.
+    It need not undo broadcasting or promotion.
+    """
+
+    def __init__(self, name: str, infer: Rule) -> None:
+        self.name, self.infer = name, infer
+        self.derivative: Rule | None = None
+        self.differentiable = True
+        self.has_effect = False
+        self.attribute_names = tuple(inspect.getfullargspec(infer).kwonlyargs)
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def differentiate(self, rule: Rule) -> Rule:
+        self.derivative = rule
+        return rule
+
+    def keywords(self, attributes: Attributes) -> dict[str, Any]:
+        return dict(zip(self.attribute_names, attributes, strict=True)) if attributes else {}
+
+    def result_types(self, operands: Iterable[Type | Shape], attributes: Attributes) -> list[Type]:
+        results = self.infer(*operands, **self.keywords(attributes))
+        return results if isinstance(results, list) else [results]
+
+    def __call__(self, *operands: Argument | float, **keywords: Any) -> Var:
+        graph = next(operand.graph for operand in operands if isinstance(operand, Var))
+        arguments = [x if isinstance(x, Var | tuple) else graph.constant(x) for x in operands]
+        (result,) = self.apply(graph, arguments, tuple([keywords[name] for name in self.attribute_names]))
+        return result
+
+    def apply(self, graph: Graph, operands: Sequence[Argument], attributes: Attributes) -> list[Var]:
+        raise NotImplementedError
+
+
+class Primitive(Op):
+    """An op that back ends implement. `simplify` may give a node with the same value, bit for bit."""
+
+    def __init__(self, name: str, infer: Rule) -> None:
+        super().__init__(name, infer)
+        self.simplify: Callable[[Graph, Node], Node | None] | None = None
+
+    def simplifies(self, rule: Callable[[Graph, Node], Node | None]) -> Rule:
+        self.simplify = rule
+        return rule
+
+    def apply(self, graph: Graph, operands: Sequence[Argument], attributes: Attributes) -> list[Var]:
+        (result_type,) = self.result_types([x.type if isinstance(x, Var) else x for x in operands], attributes)
+        nodes = tuple([x.node for x in operands if isinstance(x, Var)])
+        sizes = next((x for x in operands if not isinstance(x, Var)), ())
+        results = [Var(graph, graph.node(self, nodes, result_type, attributes, sizes))]
+        graph.log(self, operands, attributes, results)
+        return results
+
+
+class Composite(Op):
+    """An op defined by other ops. Without a derivative of its own, its definition is differentiated."""
+
+    def __init__(self, name: str, infer: Rule, expand: Rule) -> None:
+        super().__init__(name, infer)
+        self.expand = expand
+
+    def apply(self, graph: Graph, operands: Sequence[Argument], attributes: Attributes) -> list[Var]:
+        opaque = self.derivative is not None or not self.differentiable
+        start = len(graph.tape)
+        expanded = self.expand(*operands, **self.keywords(attributes))
+        results = expanded if isinstance(expanded, list) else [expanded]
+        if opaque:
+            del graph.tape[start:]
+            results = [Var(graph, result.node) for result in results]
+            graph.log(self, operands, attributes, results)
+        return results
+
+
+def primitive(infer: Rule) -> Primitive:
+    """Declare a primitive by its type rule."""
+    return Primitive(infer.__name__.rstrip("_"), infer)
+
+
+def composite(infer: Rule) -> Callable[[Rule], Composite]:
+    """Declare a composite by its definition, given its type rule."""
+    return lambda expand: Composite(expand.__name__.strip("_"), infer, expand)
+
+
+class Node:
+    """One primitive applied to earlier nodes."""
+
+    __slots__ = ("attributes", "number", "op", "operands", "sizes", "type")
+
+    def __init__(self, op: Op, operands: tuple[Node, ...], type: Type, attributes: Attributes, sizes: Shape) -> None:
+        self.op, self.operands, self.type, self.attributes, self.sizes = op, operands, type, attributes, sizes
+        self.number = -1
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    def __repr__(self) -> str:
+        arguments = [f"%{x.number}" for x in self.operands] + [str(x) for x in (*self.attributes, *self.sizes)]
+        return f"%{self.number}: {self.type} = {self.op}({', '.join(arguments)})"
+
+
+def _leaf(name: str) -> Primitive:
+    return Primitive(name, lambda: None)
+
+
+PARAMETER = _leaf("parameter")
+"""A tensor or number that the graph is given. Its attribute is the caller's name for it."""
+CONSTANT = _leaf("constant")
+IOTA = _leaf("iota")
+"""0, 1, 2... in row-major order."""
+SIZE = _leaf("size")
+"""A run-time size, as a number."""
+BROADCAST_NAME = "broadcast_to"
+
+
+class Var:
+    """One use of a node. Gradients flow between these, so merging equal nodes cannot mix them up."""
+
+    __slots__ = ("graph", "node")
+    operators: ClassVar[dict[str, Op]] = {}
+    """The ops behind Python's operators, by name, entered where they are declared."""
+
+    def __init__(self, graph: Graph, node: Node) -> None:
+        self.graph, self.node = graph, node
+
+    @property
+    def type(self) -> Type:
+        return self.node.type
+
+    @property
+    def shape(self) -> Shape:
+        return self.node.type.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.node.type.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.node.type.shape)
+
+    def __add__(self, other: Var | float) -> Var:
+        return self.operators["add"](self, other)
+
+    def __sub__(self, other: Var | float) -> Var:
+        return self.operators["subtract"](self, other)
+
+    def __rsub__(self, other: float) -> Var:
+        return self.operators["subtract"](other, self)
+
+    def __mul__(self, other: Var | float) -> Var:
+        return self.operators["multiply"](self, other)
+
+    def __truediv__(self, other: Var | float) -> Var:
+        return self.operators["divide"](self, other)
+
+    def __rtruediv__(self, other: float) -> Var:
+        return self.operators["divide"](other, self)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> Var:
+        return self.operators["negative"](self)
+
+    def __lt__(self, other: Var | float) -> Var:
+        return self.operators["less"](self, other)
+
+    def __le__(self, other: Var | float) -> Var:
+        return self.operators["less_equal"](self, other)
+
+    def __gt__(self, other: Var | float) -> Var:
+        return self.operators["less"](other, self)
+
+    def __ge__(self, other: Var | float) -> Var:
+        return self.operators["less_equal"](other, self)
+
+    def __and__(self, other: Var | int) -> Var:
+        return self.operators["bitwise_and"](self, other)
+
+    def __or__(self, other: Var | int) -> Var:
+        return self.operators["bitwise_or"](self, other)
+
+    def __xor__(self, other: Var | int) -> Var:
+        return self.operators["bitwise_xor"](self, other)
+
+    def __rshift__(self, other: Var | int) -> Var:
+        return self.operators["bitwise_right_shift"](self, other)
+
+    def __invert__(self) -> Var:
+        return self.operators["bitwise_invert"](self)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a value in a graph has no truth value; use where")
+
+
+class Application(NamedTuple):
+    op: Op
+    operands: Sequence[Argument]
+    attributes: Attributes
+    results: list[Var]
+
+
+class Graph:
+    """Nodes in the order they were made, and the tape of applications that differentiation walks back."""
+
+    def __init__(self, simplify: bool = True) -> None:
+        self.tape: list[Application] = []
+        self._simplify = simplify
+        self._known: dict[tuple[Any, ...], Node] = {}
+        self._count = 0
+
+    def log(self, op: Op, operands: Sequence[Argument], attributes: Attributes, results: list[Var]) -> None:
+        if op.differentiable:
+            self.tape.append(Application(op, operands, attributes, results))
+
+    def node(
+        self, op: Primitive, operands: tuple[Node, ...], type: Type, attributes: Attributes = (), sizes: Shape = ()
+    ) -> Node:
+        # repr tells apart the constants that compare equal: 0.0 and -0.0, 1 and True.
+        key = (op, operands, type, repr(attributes) if op is CONSTANT else attributes, sizes)
+        known = self._known.get(key)
+        if known is None:
+            known = Node(op, operands, type, attributes, sizes)
+            if self._simplify and operands:
+                if 0 in type.shape and op.name != BROADCAST_NAME:
+                    known = self.full(0, type.dtype, type.shape).node
+                elif op.simplify is not None:
+                    known = op.simplify(self, known) or known
+            if known.number < 0:
+                known.number = self._count
+                self._count += 1
+            self._known[key] = known
+        return known
+
+    def parameter(self, name: int, type: Type) -> Var:
+        return Var(self, self.node(PARAMETER, (), type, (name,)))
+
+    def constant(self, value: float, dtype: DType | None = None) -> Var:
+        """Without a dtype, the constant promotes as a Python number does."""
+        if dtype is None:
+            type = Type(bool_ if isinstance(value, bool) else int64 if isinstance(value, int) else float64, (), True)
+            return Var(self, self.node(CONSTANT, (), type, (value,)))
+        return Var(self, self.node(CONSTANT, (), Type(dtype, ()), (dtype.convert(value),)))
+
+    def full(self, value: float, dtype: DType, shape: Shape) -> Var:
+        return Var.operators[BROADCAST_NAME](self.constant(value, dtype), shape)
+
+    def iota(self, shape: Shape, dtype: DType = int64) -> Var:
+        return Var(self, self.node(IOTA, (), Type(dtype, shape)))
+
+    def size(self, size: Size) -> Var:
+        """Even a constant size stays a run-time number, so that kernels don't depend on it."""
+        return Var(self, self.node(SIZE, (), Type(int64, (), True), (), (size,)))
+
+
+def reachable(roots: Iterable[Node]) -> list[Node]:
+    """The nodes that the roots need, in the order they were made."""
+    seen = set(roots)
+    frontier = list(seen)
+    while frontier:
+        for operand in frontier.pop().operands:
+            if operand not in seen:
+                seen.add(operand)
+                frontier.append(operand)
+    return sorted(seen, key=lambda node: node.number)

@@ -1,0 +1,133 @@
+"""Reading and writing at positions that are themselves data."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from hotloop.ir.dtypes import bool_, int64
+from hotloop.ir.elementwise import astype, not_equal, where
+from hotloop.ir.graph import Graph, Node, Var, composite, primitive
+from hotloop.ir.movement import broadcast_to, inverse_permutation, permute_dims, reshape
+from hotloop.ir.reductions import max_
+from hotloop.ir.sizes import Shape, hints, product
+from hotloop.ir.types import Type, broadcast_shapes, broadcasts_to, same_shape
+
+
+@primitive
+def take_rows(x: Type, rows: Type) -> Type:
+    """`x[rows]` for a matrix and a vector of int64. Kernels clamp the rows; checking them is `check_indices`'s job."""
+    return Type(x.dtype, (rows.shape[0], x.shape[1]))
+
+
+take_rows.differentiate(lambda g, y, x, rows: (put_rows(g.graph.full(0, g.dtype, x.shape), rows, g, accumulate=True),))
+
+
+@take_rows.simplifies
+def _take_from_nothing(graph: Graph, node: Node) -> Node | None:
+    return graph.full(0, node.dtype, node.shape).node if 0 in node.operands[0].shape else None
+
+
+@primitive
+def put_rows(x: Type, rows: Type, values: Type, *, accumulate: bool) -> Type:
+    """`x` with `values` added to, or put in the place of, `x[rows]`, in order."""
+    if values.dtype is not x.dtype or not same_shape(values.shape, (rows.shape[0], x.shape[1])):
+        raise ValueError(f"cannot put {values} in {rows} rows of {x}")
+    return x
+
+
+@put_rows.differentiate
+def _(g: Var, y: Var, x: Var, rows: Var, values: Var, *, accumulate: bool) -> tuple[Var, None, Var]:
+    if accumulate:
+        return g, None, take_rows(g, rows)
+    graph = g.graph
+    order = graph.iota((rows.shape[0], 1))
+    last_writer = take_rows(put_rows(graph.full(0, int64, (x.shape[0], 1)), rows, order, accumulate=False), rows)
+    by_x = put_rows(g, rows, graph.full(0, g.dtype, values.shape), accumulate=False)
+    return by_x, None, where(not_equal(last_writer, order), 0, take_rows(g, rows))
+
+
+@put_rows.simplifies
+def _put_nothing(graph: Graph, node: Node) -> Node | None:
+    return node.operands[0] if 0 in node.operands[1].shape else None
+
+
+@primitive
+def fail_if(condition: Type, *, message: str) -> Type:
+    """Stops the whole trace with an IndexError, before anything that it was given is overwritten."""
+    return condition
+
+
+def _check_type(indices: Type, low: Type, high: Type, ignored: Type, *, name: str) -> Type:
+    return Type(bool_, ())
+
+
+@composite(_check_type)
+def check_indices(indices: Var, low: Var, high: Var, ignored: Var, *, name: str) -> Var:
+    """Fails unless each index is in [low, high) or is the ignored value."""
+    wide = astype(indices, dtype=int64)
+    bad = ((wide < (low if indices.dtype.is_signed else 0)) | (wide >= high)) & not_equal(wide, ignored)
+    return fail_if(max_(bad, axis=None, keepdims=False), message=f"{name}: an index is out of range")
+
+
+check_indices.has_effect = True
+
+
+class _Selection:
+    """NumPy's indexing by integer arrays along `axes`, as a choice of rows of a matrix.
+
+    The indices' axes go to `position` among the axes that are not indexed.
+    """
+
+    def __init__(self, shape: Shape, indices: Sequence[Type | Var], axes: tuple[int, ...], position: int) -> None:
+        others = tuple(axis for axis in range(len(shape)) if axis not in axes)
+        self.indexed_first = axes + others
+        self.lengths = tuple(shape[axis] for axis in axes)
+        self.row_shape = tuple(shape[axis] for axis in others)
+        self.index_shape = broadcast_shapes(*[index.shape for index in indices])
+        self.shape = self.row_shape[:position] + self.index_shape + self.row_shape[position:]
+        rank = len(self.index_shape)
+        self.to_result = (*range(rank, rank + position), *range(rank), *range(rank + position, len(self.shape)))
+
+    def matrix(self, x: Var) -> Var:
+        return reshape(permute_dims(x, axes=self.indexed_first), (product(self.lengths), product(self.row_shape)))
+
+    def rows(self, indices: Sequence[Var]) -> Var:
+        rows = None
+        for index, size in zip(indices, self.lengths, strict=True):
+            wide, length = astype(index, dtype=int64), index.graph.size(size)
+            wrapped = where(wide < 0, wide + length, wide)
+            rows = wrapped if rows is None else rows * length + wrapped
+        assert rows is not None
+        return reshape(rows, (product(self.index_shape),))
+
+
+def _gather_type(x: Type, *indices: Type, axes: tuple[int, ...], position: int) -> Type:
+    return Type(x.dtype, _Selection(x.shape, indices, axes, position).shape)
+
+
+@composite(_gather_type)
+def gather(x: Var, *indices: Var, axes: tuple[int, ...], position: int) -> Var:
+    selection = _Selection(x.shape, indices, axes, position)
+    taken = take_rows(selection.matrix(x), selection.rows(indices))
+    return permute_dims(reshape(taken, selection.index_shape + selection.row_shape), axes=selection.to_result)
+
+
+def _scatter_type(
+    x: Type, values: Type, *indices: Type, axes: tuple[int, ...], position: int, accumulate: bool
+) -> Type:
+    selected = _Selection(x.shape, indices, axes, position).shape
+    if not broadcasts_to(values.shape, selected):
+        raise ValueError(f"values of shape {hints(values.shape)} do not fit a selection of shape {hints(selected)}")
+    return x
+
+
+@composite(_scatter_type)
+def scatter(x: Var, values: Var, *indices: Var, axes: tuple[int, ...], position: int, accumulate: bool) -> Var:
+    selection = _Selection(x.shape, indices, axes, position)
+    matrix, rows = selection.matrix(x), selection.rows(indices)
+    values = broadcast_to(astype(values, dtype=x.dtype), selection.shape)
+    values = reshape(
+        permute_dims(values, axes=inverse_permutation(selection.to_result)), (*rows.shape, matrix.shape[1])
+    )
+    updated = reshape(put_rows(matrix, rows, values, accumulate=accumulate), selection.lengths + selection.row_shape)
+    return permute_dims(updated, axes=inverse_permutation(selection.indexed_first))

@@ -1,0 +1,65 @@
+"""Counter-based random numbers, made of integer ops so that every tier draws the same bits.
+
+Element `i` of a draw is SplitMix64's output for the state `start + (i + 1) * GAMMA`.
+"""
+
+from __future__ import annotations
+
+import math
+
+from hotloop.ir.dtypes import DType, float16, float32, float64, int32, int64, uint64
+from hotloop.ir.elementwise import astype, cos, log, remainder, sqrt
+from hotloop.ir.graph import Var, composite
+from hotloop.ir.sizes import Shape
+from hotloop.ir.types import Type
+
+GAMMA = 0x9E3779B97F4A7C15
+MIXING_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
+"""Each round xors the word with itself shifted right, then multiplies."""
+
+_SIGNIFICAND_BITS = {float16: 11, float32: 24, float64: 53}
+
+
+def _mix(word: Var) -> Var:
+    for shift, factor in MIXING_ROUNDS:
+        word = (word ^ (word >> shift)) * factor
+    return word
+
+
+def _bits(start: Var, shape: Shape) -> Var:
+    return _mix(start.graph.iota(shape, uint64) * GAMMA + (astype(start, dtype=uint64) + GAMMA))
+
+
+def _fraction(bits: Var, dtype: DType) -> Var:
+    """The top bits as a float in [0, 1), exactly."""
+    count = _SIGNIFICAND_BITS[dtype]
+    return astype(astype(bits >> (64 - count), dtype=int64 if dtype is float64 else int32), dtype=dtype) * 2.0**-count
+
+
+def _draw_type(start: Type, shape: Shape, *parameters: Type, dtype: DType) -> Type:
+    return Type(dtype, shape)
+
+
+@composite(_draw_type)
+def uniform(start: Var, shape: Shape, low: Var, width: Var, *, dtype: DType) -> Var:
+    return _fraction(_bits(start, shape), dtype) * width + low
+
+
+def unit_uniform(start: Var, shape: Shape) -> Var:
+    return _fraction(_bits(start, shape), float32)
+
+
+@composite(_draw_type)
+def normal(start: Var, shape: Shape, mean: Var, deviation: Var, *, dtype: DType) -> Var:
+    """By Box and Muller's transform."""
+    working = float64 if dtype is float64 else float32
+    bits = _bits(start, shape)
+    radius = sqrt(-2 * log(1 - _fraction(bits, working)))
+    angle = _fraction(_mix(bits + GAMMA), working) * (2 * math.pi)
+    return astype(radius * cos(angle) * deviation + mean, dtype=dtype)
+
+
+@composite(_draw_type)
+def integers(start: Var, shape: Shape, low: Var, count: Var, *, dtype: DType) -> Var:
+    offsets = remainder(_bits(start, shape), astype(count, dtype=uint64))
+    return astype(offsets + astype(low, dtype=uint64), dtype=dtype)

@@ -1,0 +1,131 @@
+"""Activations, and dropout."""
+
+from __future__ import annotations
+
+import math
+import operator
+
+from hotloop.arrays.conversion import asarray, value_of
+from hotloop.arrays.tensor import Tensor, wrap
+from hotloop.ir import composites
+from hotloop.ir.composites import float_type
+from hotloop.ir.elementwise import erf, exp, expm1, log1p, sigmoid, tanh, where
+from hotloop.ir.graph import Var, composite
+from hotloop.ir.random import unit_uniform
+from hotloop.ir.types import Type
+from hotloop.random import reserve
+from hotloop.runtime.recorder import record, record_binary, record_unary
+
+
+def _same_type(x: Type) -> Type:
+    return x
+
+
+@composite(_same_type)
+def _relu(x: Var) -> Var:
+    return where(x < 0, 0, x)
+
+
+_relu.differentiate(lambda g, y, x: (where(y <= 0, 0, g),))
+
+
+def relu(input: Tensor) -> Tensor:
+    return wrap(record_unary(_relu, value_of(input)))
+
+
+@composite(float_type)
+def _leaky_relu(x: Var, slope: Var) -> Var:
+    return where(x > 0, x, x * slope)
+
+
+def leaky_relu(input: Tensor, negative_slope: float = 0.01) -> Tensor:
+    return wrap(record_binary(_leaky_relu, value_of(input), float(negative_slope)))
+
+
+@composite(float_type)
+def _elu(x: Var, alpha: Var) -> Var:
+    # The inner choice keeps an overflow on the unused side out of the gradient.
+    return where(x > 0, x, expm1(where(x > 0, 0, x)) * alpha)
+
+
+def elu(input: Tensor, alpha: float = 1.0) -> Tensor:
+    return wrap(record_binary(_elu, value_of(input), float(alpha)))
+
+
+def _normal_cdf(x: Var) -> Var:
+    return erf(x * math.sqrt(0.5)) * 0.5 + 0.5
+
+
+@composite(float_type)
+def _gelu(x: Var) -> Var:
+    return x * _normal_cdf(x)
+
+
+_gelu.differentiate(lambda g, y, x: (g * (_normal_cdf(x) + x * (exp(x * x * -0.5) * (2 * math.pi) ** -0.5)),))
+
+
+@composite(float_type)
+def _gelu_tanh(x: Var) -> Var:
+    return x * (tanh((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) * 0.5 + 0.5)
+
+
+def gelu(input: Tensor, approximate: str = "none") -> Tensor:
+    if approximate not in ("none", "tanh"):
+        raise ValueError(f"gelu: approximate must be 'none' or 'tanh', not {approximate!r}")
+    return wrap(record_unary(_gelu if approximate == "none" else _gelu_tanh, value_of(input)))
+
+
+@composite(float_type)
+def _silu(x: Var) -> Var:
+    return x * sigmoid(x)
+
+
+def silu(input: Tensor) -> Tensor:
+    return wrap(record_unary(_silu, value_of(input)))
+
+
+@composite(float_type)
+def _softplus(x: Var, beta: Var, threshold: Var) -> Var:
+    is_linear = x * beta > threshold
+    return where(is_linear, x, log1p(exp(where(is_linear, 0, x * beta))) / beta)
+
+
+def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    return wrap(record(_softplus, (value_of(input), float(beta), float(threshold))))
+
+
+@composite(float_type)
+def log_sigmoid(x: Var) -> Var:
+    return where(x < 0, x, 0) - log1p(exp(where(x < 0, x, -x)))
+
+
+log_sigmoid.differentiate(lambda g, y, x: (g * sigmoid(-x),))
+
+
+def logsigmoid(input: Tensor) -> Tensor:
+    return wrap(record_unary(log_sigmoid, value_of(input)))
+
+
+def softmax(input: Tensor, dim: int) -> Tensor:
+    return wrap(record_unary(composites.softmax, value_of(input), (operator.index(dim),)))
+
+
+def log_softmax(input: Tensor, dim: int) -> Tensor:
+    return wrap(record_unary(composites.log_softmax, value_of(input), (operator.index(dim),)))
+
+
+@composite(float_type)
+def drop(x: Var, start: Var, probability: Var) -> Var:
+    """The mask comes from `start` alone, so a backward pass that draws it again gets the same one."""
+    return x * where(unit_uniform(start, x.shape) < probability, 0, x.graph.constant(1, x.dtype) / (1 - probability))
+
+
+def check_probability(probability: float, name: str) -> None:
+    if not 0 <= probability <= 1:
+        raise ValueError(f"{name}: the dropout probability must be from 0 to 1, not {probability}")
+
+
+def dropout(input: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
+    check_probability(p, "dropout")
+    input = asarray(input)
+    return wrap(record(drop, (value_of(input), reserve(input.size), float(p)))) if training and p else input

@@ -1,0 +1,157 @@
+"""Losses."""
+
+from __future__ import annotations
+
+import operator
+
+from hotloop.arrays.conversion import asarray, value_of
+from hotloop.arrays.indexing import checked_indices
+from hotloop.arrays.tensor import Tensor, wrap
+from hotloop.ir.composites import float_type, log_softmax, mean, positions, widened
+from hotloop.ir.dtypes import int32, int64
+from hotloop.ir.elementwise import absolute, astype, common_dtype, equal, not_equal, where
+from hotloop.ir.graph import Var, composite
+from hotloop.ir.indexing import gather
+from hotloop.ir.movement import reshape
+from hotloop.ir.reductions import sum_
+from hotloop.ir.sizes import Shape, hints
+from hotloop.ir.types import Type, same_shape
+from hotloop.nn.functional.activations import log_sigmoid
+from hotloop.nn.functional.weights import check_one_float_type
+from hotloop.runtime.recorder import record
+
+
+def _reduced_shape(shape: Shape, reduction: str) -> Shape:
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
+    return shape if reduction == "none" else ()
+
+
+def _reduce(losses: Var, reduction: str) -> Var:
+    return losses if reduction == "none" else (mean if reduction == "mean" else sum_)(losses, axis=None, keepdims=False)
+
+
+def _pointwise_type(x: Type, target: Type, *, reduction: str) -> Type:
+    # Broadcasting a column against a vector is a classic silent mistake, so it is refused.
+    if not same_shape(x.shape, target.shape):
+        raise ValueError(f"the input has shape {hints(x.shape)}, but the target {hints(target.shape)}")
+    return Type(common_dtype([float_type(x), target]), _reduced_shape(x.shape, reduction))
+
+
+@composite(_pointwise_type)
+def _mse_loss(x: Var, target: Var, *, reduction: str) -> Var:
+    error = x - target
+    return _reduce(error * error, reduction)
+
+
+def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
+    return wrap(record(_mse_loss, (value_of(input), value_of(target)), (reduction,)))
+
+
+@composite(_pointwise_type)
+def _l1_loss(x: Var, target: Var, *, reduction: str) -> Var:
+    return _reduce(absolute(x - target), reduction)
+
+
+def l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
+    return wrap(record(_l1_loss, (value_of(input), value_of(target)), (reduction,)))
+
+
+@composite(_pointwise_type)
+def _binary_cross_entropy_with_logits(x: Var, target: Var, *, reduction: str) -> Var:
+    return _reduce(x * (1 - target) - log_sigmoid(x), reduction)
+
+
+def binary_cross_entropy_with_logits(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
+    return wrap(record(_binary_cross_entropy_with_logits, (value_of(input), value_of(target)), (reduction,)))
+
+
+def _class_axis(shape: Shape) -> int:
+    return min(1, len(shape) - 1)
+
+
+def _class_loss_type(
+    x: Type,
+    target: Type,
+    ignored: Type,
+    smoothing: Type,
+    *weight: Type,
+    reduction: str,
+    normalizes: bool,
+    smooths: bool,
+) -> Type:
+    check_one_float_type(x, *weight)
+    axis = _class_axis(x.shape)
+    samples = x.shape[:axis] + x.shape[axis + 1 :]
+    if not same_shape(target.shape, x.shape if target.dtype.is_float else samples):
+        raise ValueError(
+            f"a {target.dtype} target of shape {hints(target.shape)} for an input of shape {hints(x.shape)}"
+        )
+    if weight and not same_shape(weight[0].shape, (x.shape[axis],)):
+        raise ValueError(f"a weight of shape {hints(weight[0].shape)} for an input of shape {hints(x.shape)}")
+    return Type(x.dtype, _reduced_shape(samples, reduction))
+
+
+@composite(_class_loss_type)
+def _cross_entropy(
+    x: Var, target: Var, ignored: Var, smoothing: Var, *weight: Var, reduction: str, normalizes: bool, smooths: bool
+) -> Var:
+    axis = _class_axis(x.shape)
+    scores = log_softmax(widened(x), axis=axis) if normalizes else widened(x)
+    classes = positions(x, axis, int32)
+    if weight:
+        scores = scores * reshape(weight[0], classes.shape)
+    if target.dtype.is_float:
+        shares = target * (1 - smoothing) + smoothing / x.graph.size(x.shape[axis]) if smooths else target
+        return astype(_reduce(-sum_(scores * shares, axis=axis, keepdims=False), reduction), dtype=x.dtype)
+    # Picking by comparison stays inside the softmax's own passes over the row.
+    labels = reshape(astype(target, dtype=int32), (*x.shape[:axis], 1, *x.shape[axis + 1 :]))
+    picked = sum_(where(equal(classes, labels), scores, 0), axis=axis, keepdims=False)
+    if smooths:
+        picked = picked * (1 - smoothing) + mean(scores, axis=axis, keepdims=False) * smoothing
+    counts = not_equal(astype(target, dtype=int64), ignored)
+    losses = where(counts, -picked, 0)
+    if reduction != "mean":
+        return astype(_reduce(losses, reduction), dtype=x.dtype)
+    share = gather(weight[0], target, axes=(0,), position=0) if weight else x.graph.constant(1, scores.dtype)
+    return astype(_reduce(losses, "sum") / _reduce(where(counts, share, 0), "sum"), dtype=x.dtype)
+
+
+def _class_loss(
+    name: str, input: Tensor, target: Tensor, weight: Tensor | None, ignored: int, reduction: str, smoothing: float
+) -> Tensor:
+    x, target, ignored = (
+        value_of(input),
+        target if isinstance(target, Tensor) else asarray(target),
+        operator.index(ignored),
+    )
+    shape, normalizes = x.type.shape, name == "cross_entropy"
+    if not shape:
+        raise ValueError(f"{name}: the input needs an axis of classes")
+    if not 0 <= smoothing <= 1:
+        raise ValueError(f"{name}: label_smoothing must be from 0 to 1, not {smoothing}")
+    are_shares = normalizes and target.dtype.is_float
+    labels = value_of(target) if are_shares else checked_indices(target, 0, shape[_class_axis(shape)], name, ignored)
+    weights = () if weight is None else (value_of(weight),)
+    return wrap(
+        record(_cross_entropy, (x, labels, ignored, float(smoothing), *weights), (reduction, normalizes, smoothing > 0))
+    )
+
+
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """The classes lie along axis 1. The target is their indices, or their probabilities."""
+    return _class_loss("cross_entropy", input, target, weight, ignore_index, reduction, label_smoothing)
+
+
+def nll_loss(
+    input: Tensor, target: Tensor, weight: Tensor | None = None, *, ignore_index: int = -100, reduction: str = "mean"
+) -> Tensor:
+    return _class_loss("nll_loss", input, target, weight, ignore_index, reduction, 0.0)

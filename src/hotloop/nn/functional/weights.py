@@ -1,0 +1,73 @@
+"""Layers that are a table of weights: a linear map and a look-up."""
+
+from __future__ import annotations
+
+from hotloop.arrays.conversion import asarray, value_of
+from hotloop.arrays.indexing import checked_indices
+from hotloop.arrays.tensor import Tensor, wrap
+from hotloop.ir.contraction import matrix_product
+from hotloop.ir.differentiation import detach
+from hotloop.ir.dtypes import int64
+from hotloop.ir.elementwise import astype, equal, where
+from hotloop.ir.graph import Var, composite
+from hotloop.ir.indexing import take_rows
+from hotloop.ir.movement import matrix_transpose, reshape
+from hotloop.ir.sizes import hints, must_equal, product
+from hotloop.ir.types import Type, same_shape
+from hotloop.runtime.recorder import record
+
+
+def check_one_float_type(*operands: Type) -> None:
+    """A layer never promotes, since a float64 batch would silently make the whole model float64."""
+    dtype = operands[0].dtype
+    if not dtype.is_float:
+        raise TypeError(f"takes floats, not {dtype}; convert with astype")
+    for other in operands:
+        if other.dtype is not dtype:
+            raise TypeError(f"got {dtype} and {other.dtype} together; convert the input with astype")
+
+
+def _linear_type(x: Type, weight: Type, *bias: Type) -> Type:
+    check_one_float_type(x, weight, *bias)
+    if len(weight.shape) != 2 or not x.shape or not must_equal(x.shape[-1], weight.shape[1]):
+        raise ValueError(f"an input of shape {hints(x.shape)} does not fit a weight of shape {hints(weight.shape)}")
+    if bias and not same_shape(bias[0].shape, weight.shape[:1]):
+        raise ValueError(f"a bias of shape {hints(bias[0].shape)} does not fit a weight of shape {hints(weight.shape)}")
+    return Type(x.dtype, (*x.shape[:-1], weight.shape[0]))
+
+
+@composite(_linear_type)
+def _linear(x: Var, weight: Var, *bias: Var) -> Var:
+    rows = matrix_product(reshape(x, (product(x.shape[:-1]), x.shape[-1])), matrix_transpose(weight))
+    return reshape(rows + bias[0] if bias else rows, (*x.shape[:-1], weight.shape[0]))
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if bias is None:
+        return wrap(record(_linear, (value_of(input), value_of(weight))))
+    return wrap(record(_linear, (value_of(input), value_of(weight), value_of(bias))))
+
+
+def _embedding_type(weight: Type, indices: Type, *padding: Type) -> Type:
+    if len(weight.shape) != 2:
+        raise ValueError(f"the weight must be a matrix, not of shape {hints(weight.shape)}")
+    return Type(weight.dtype, (*indices.shape, weight.shape[1]))
+
+
+@composite(_embedding_type)
+def _embedding(weight: Var, indices: Var, *padding: Var) -> Var:
+    positions = reshape(astype(indices, dtype=int64), (indices.type.size,))
+    rows = take_rows(weight, positions)
+    if padding:
+        rows = where(reshape(equal(positions, padding[0]), (*positions.shape, 1)), detach(rows), rows)
+    return reshape(rows, (*indices.shape, weight.shape[1]))
+
+
+def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> Tensor:
+    """The row at `padding_idx` gets no gradient."""
+    rows = len(weight)
+    if padding_idx is not None and not -rows <= padding_idx < rows:
+        raise ValueError(f"embedding: padding_idx {padding_idx} is out of range for {rows} rows")
+    indices = checked_indices(asarray(input), 0, rows, "embedding")
+    padding = () if padding_idx is None else (int(padding_idx) % rows,)
+    return wrap(record(_embedding, (value_of(weight), indices, *padding)))

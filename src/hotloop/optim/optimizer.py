@@ -1,0 +1,157 @@
+"""The base of all optimizers: parameter groups, state, and where a step ends the trace."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from hotloop.arrays.conversion import adopt, asarray
+from hotloop.arrays.gradients import clear_gradients, snapshot
+from hotloop.arrays.tensor import Tensor
+from hotloop.arrays.writing import write
+from hotloop.ir.graph import Attributes, Op
+from hotloop.runtime.control import enable_grad
+from hotloop.runtime.flush import flush, flush_if_cold
+from hotloop.runtime.recorder import record_many
+from hotloop.runtime.trace import set_grad_enabled
+
+Parameters: TypeAlias = Iterable[Tensor] | Iterable[dict[str, Any]]
+Closure: TypeAlias = Callable[[], Any]
+
+
+def _as_one_flush(step: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(step)
+    def whole_step(self: Optimizer, *arguments: Any, **keywords: Any) -> Any:
+        flush_if_cold()
+        loss = step(self, *arguments, **keywords)
+        flush()
+        return loss
+
+    return whole_step
+
+
+class Optimizer:
+    """Subclass it and define `step`, as in PyTorch. Whatever is pending is computed when `step` returns."""
+
+    def __init_subclass__(cls) -> None:
+        if "step" in vars(cls):
+            cls.step = _as_one_flush(cls.step)  # type: ignore[method-assign]
+
+    def __init__(self, params: Parameters, defaults: dict[str, Any]) -> None:
+        if isinstance(params, Tensor):
+            raise TypeError("an optimizer takes an iterable of tensors or of dicts, not one tensor")
+        self.defaults = defaults
+        self.state: defaultdict[Tensor, dict[str, Any]] = defaultdict(dict)
+        self.param_groups: list[dict[str, Any]] = []
+        listed: list[Any] = list(params)
+        if not listed:
+            raise ValueError("the optimizer got no parameters")
+        for group in listed if isinstance(listed[0], dict) else [{"params": listed}]:
+            self.add_param_group(group)
+        # Initialisation that is still pending would make the first step a trace unlike the rest.
+        flush()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        given = param_group["params"]
+        parameters = [given] if isinstance(given, Tensor) else list(given)
+        for parameter in parameters:
+            if not isinstance(parameter, Tensor):
+                raise TypeError(f"an optimizer updates tensors, not {type(parameter).__name__}")
+            if not parameter.is_leaf:
+                raise ValueError("an optimizer can't update a tensor that was computed from others")
+        everything = self._parameters() + parameters
+        if len(set(everything)) < len(everything):
+            raise ValueError("a parameter was given to the optimizer twice")
+        self.param_groups.append({**self.defaults, **param_group, "params": parameters})
+
+    def _parameters(self) -> list[Tensor]:
+        return [parameter for group in self.param_groups for parameter in group["params"]]
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for group in self.param_groups:
+            clear_gradients(group["params"], set_to_none)
+
+    def step(self, closure: Closure | None = None) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} does not define step")
+
+    def state_dict(self) -> dict[str, Any]:
+        """A snapshot, which later steps don't change. Parameters are named by position."""
+        numbers = {parameter: number for number, parameter in enumerate(self._parameters())}
+        return {
+            "state": {
+                numbers[parameter]: {name: snapshot(x) if isinstance(x, Tensor) else x for name, x in state.items()}
+                for parameter, state in self.state.items()
+                if state
+            },
+            "param_groups": [{**group, "params": [numbers[x] for x in group["params"]]} for group in self.param_groups],
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        groups = state_dict["param_groups"]
+        theirs, ours = ([len(group["params"]) for group in x] for x in (groups, self.param_groups))
+        if theirs != ours:
+            raise ValueError(f"the state is for groups of {theirs} parameters, but this optimizer's have {ours}")
+        parameters = dict(zip((n for group in groups for n in group["params"]), self._parameters(), strict=True))
+        state = {
+            parameters[number]: {
+                name: asarray(x, copy=True) if isinstance(x, Tensor) else x for name, x in saved.items()
+            }
+            for number, saved in state_dict["state"].items()
+        }
+        self.state = defaultdict(dict, state)
+        for group, saved in zip(self.param_groups, groups, strict=True):
+            group.update(saved, params=group["params"])
+
+
+class FusedOptimizer(Optimizer):
+    """An optimizer whose update of many parameters is one op."""
+
+    def _record_group(self, group: dict[str, Any], parameters: list[Tensor]) -> list[tuple[dict[str, Any], str, Any]]:
+        """Record the update of the parameters that have gradients. Gives the state entries to set once it has run."""
+        raise NotImplementedError
+
+    def step(self, closure: Closure | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with enable_grad():
+                loss = closure()
+        previous = set_grad_enabled(False)
+        try:
+            changes = [self._record_group(g, [x for x in g["params"] if x.grad is not None]) for g in self.param_groups]
+        finally:
+            set_grad_enabled(previous)
+        flush()
+        for group_changes in changes:
+            for state, name, value in group_changes:
+                state[name] = value
+        return loss
+
+
+def zeros_for(parameter: Tensor) -> Tensor:
+    """Made at once, so that the first step is the same trace as the later ones."""
+    return adopt(np.zeros(parameter.shape, parameter.dtype.numpy))
+
+
+def record_update(
+    op: Op, written: Sequence[Tensor], parameters: Sequence[Any], numbers: Sequence[float], attributes: Attributes
+) -> None:
+    """The op takes the tensors that it updates, the parameters' gradients, and the numbers."""
+    values = [x._value or x._read() for x in (*written, *[parameter.grad for parameter in parameters])]
+    for tensor, old, new in zip(
+        written, values, record_many(op, [*values, *numbers], attributes, len(written)), strict=False
+    ):
+        if tensor._value is None:
+            write(tensor, new)
+        else:
+            new.type, new.origin = old.type, old.origin
+            tensor._value = new
+
+
+def check_not_negative(**settings: float) -> None:
+    for name, value in settings.items():
+        if not value >= 0:
+            raise ValueError(f"{name} must not be negative, and is {value}")

@@ -1,0 +1,96 @@
+"""Random tensors. The generator is a seed and a counter, so a draw is an ordinary op with run-time arguments."""
+
+from __future__ import annotations
+
+import math
+import operator
+import secrets
+import threading
+from collections.abc import Mapping
+
+from hotloop.arrays.conversion import ShapeLike, as_shape, as_word, asarray, check_device, number_for
+from hotloop.arrays.elementwise import log
+from hotloop.arrays.statistics import argmax, argsort
+from hotloop.arrays.tensor import Tensor, wrap
+from hotloop.ir import random as ops
+from hotloop.ir.dtypes import DType, as_dtype, float32, float64, int64
+from hotloop.ir.graph import Op
+from hotloop.runtime.recorder import record
+
+__all__ = ["categorical", "get_state", "normal", "permutation", "randint", "seed", "set_state", "uniform"]
+
+_WORDS = 1 << 64
+_lock = threading.Lock()
+_state = {"seed": secrets.randbits(63), "drawn": 0}
+
+
+def seed(n: int) -> None:
+    """Make the draws that follow repeatable. Until then, each process draws its own."""
+    set_state({"seed": n, "drawn": 0})
+
+
+def get_state() -> dict[str, int]:
+    with _lock:
+        return dict(_state)
+
+
+def set_state(state: Mapping[str, int]) -> None:
+    checked = {name: operator.index(state[name]) for name in _state}
+    with _lock:
+        _state.update(checked)
+
+
+def reserve(count: int) -> int:
+    """Where a draw of `count` numbers starts in the stream."""
+    with _lock:
+        word, drawn = _state["seed"] % _WORDS, _state["drawn"]
+        _state["drawn"] += count
+    # Mixing the seed puts neighbouring seeds far apart in the stream.
+    for shift, factor in ops.MIXING_ROUNDS:
+        word = (word ^ (word >> shift)) * factor % _WORDS
+    return as_word(word + drawn * ops.GAMMA)
+
+
+def _draw(op: Op, shape: ShapeLike, parameters: tuple[float, float], dtype: DType, device: str | None) -> Tensor:
+    check_device(device)
+    sizes = as_shape(shape)
+    if not (dtype.is_integer if op is ops.integers else dtype.is_float):
+        raise TypeError(f"{op.name}: cannot draw {dtype}")
+    return wrap(record(op, (reserve(math.prod(sizes)), sizes, *parameters), (dtype,)))
+
+
+def uniform(
+    shape: ShapeLike = (), low: float = 0, high: float = 1, *, dtype: DType = float32, device: str | None = None
+) -> Tensor:
+    if not low <= high:
+        raise ValueError(f"uniform: low is {low} and high is {high}")
+    return _draw(ops.uniform, shape, (float(low), float(high - low)), as_dtype(dtype), device)
+
+
+def normal(
+    shape: ShapeLike = (), mean: float = 0, std: float = 1, *, dtype: DType = float32, device: str | None = None
+) -> Tensor:
+    if not std >= 0:
+        raise ValueError(f"normal: std must not be negative, and is {std}")
+    return _draw(ops.normal, shape, (float(mean), float(std)), as_dtype(dtype), device)
+
+
+def randint(low: int, high: int, shape: ShapeLike = (), *, dtype: DType = int64, device: str | None = None) -> Tensor:
+    """Integers from `low` up to, and not including, `high`."""
+    low, high, dtype = operator.index(low), operator.index(high), as_dtype(dtype)
+    if not 0 < high - low < _WORDS:
+        raise ValueError(f"randint: cannot draw from {low} up to {high}")
+    number_for(high - 1, dtype)
+    return _draw(ops.integers, shape, (number_for(low, dtype), as_word(high - low)), dtype, device)
+
+
+def permutation(n: int) -> Tensor:
+    """The integers below `n`, shuffled."""
+    return argsort(randint(0, 1 << 62, operator.index(n)))
+
+
+def categorical(logits: Tensor, axis: int = -1) -> Tensor:
+    """One index along the axis, drawn with the probabilities `softmax(logits)`."""
+    logits = asarray(logits).detach()
+    # Gumbel noise, in float64 so that rare classes keep their odds.
+    return argmax(logits - log(-log(uniform(logits.shape, dtype=float64))), axis=axis)

@@ -1,0 +1,85 @@
+"""What users call to steer and inspect the runtime."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import wraps
+from typing import Any, ClassVar, ParamSpec, TypeVar
+
+from hotloop.backends.counters import COUNTERS, Stats
+from hotloop.runtime.flush import flush
+from hotloop.runtime.trace import THREAD, Trace, checked_mode, set_grad_enabled
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def sync() -> None:
+    """Compute everything that this thread has pending, and wait for it."""
+    flush()
+
+
+def stats() -> Stats:
+    """A snapshot of the process-wide counters."""
+    return copy.copy(COUNTERS)
+
+
+def _switch_mode(name: str) -> None:
+    settings = THREAD.trace.settings
+    try:
+        flush()
+    finally:
+        settings.mode = name
+    THREAD.trace = Trace(settings)
+
+
+@contextmanager
+def mode(name: str) -> Iterator[None]:
+    """Run this thread's ops in mode "auto", "eager" or "compile". Entering and leaving compute what is pending."""
+    previous = THREAD.trace.settings.mode
+    checked_mode(name, "mode")
+    flush()
+    _switch_mode(name)
+    try:
+        yield
+    finally:
+        _switch_mode(previous)
+
+
+class _GradMode:
+    _enabled: ClassVar[bool]
+
+    def __new__(cls, function: Callable[..., Any] | None = None) -> Any:
+        instance = super().__new__(cls)
+        return instance if function is None else instance(function)
+
+    def __init__(self) -> None:
+        self._previous: list[bool] = []
+
+    def __enter__(self) -> None:
+        self._previous.append(set_grad_enabled(self._enabled))
+
+    def __exit__(self, *exception: object) -> None:
+        set_grad_enabled(self._previous.pop())
+
+    def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
+        @wraps(function)
+        def in_mode(*arguments: P.args, **keywords: P.kwargs) -> R:
+            with type(self)():
+                return function(*arguments, **keywords)
+
+        return in_mode
+
+
+class no_grad(_GradMode):
+    """Ops in this block, or in the decorated function, are not differentiated."""
+
+    _enabled = False
+
+
+class enable_grad(_GradMode):
+    """Undoes an enclosing `no_grad`."""
+
+    _enabled = True

@@ -1,0 +1,197 @@
+"""Derives the backward pass of a program, once, as more instructions."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from hotloop.ir.differentiation import ones_like, unslice
+from hotloop.ir.elementwise import add
+from hotloop.ir.graph import Attributes, Op
+from hotloop.ir.movement import slice_
+from hotloop.runtime.forms import Form, Memo, derived_form, remember
+from hotloop.runtime.tape import Retention
+from hotloop.runtime.tree import Instruction, Program, getter
+from hotloop.runtime.values import OperandType, ValueType
+
+_HELPER_FORMS: Memo = {}
+
+
+class Request(NamedTuple):
+    """All that a backward pass depends on, besides its program."""
+
+    roots: tuple[int, ...]
+    seeds: tuple[bool | None, ...]
+    """Per root: whether its cotangent is tracked, or None for a cotangent of ones."""
+    wanted: tuple[int, ...]
+    """Gradients flow only along paths to these registers."""
+    floor: int
+    """Instructions up to this register are left for later."""
+    tracks: bool
+    retains: bool
+    released: frozenset[int]
+
+
+def depending_on(instructions: Sequence[Instruction], registers: Collection[int]) -> set[int]:
+    """The registers from which a gradient would flow to any of the given ones."""
+    found = set(registers)
+    for form, operands, first, _ in instructions:
+        if form.is_tracked and not found.isdisjoint(itertools.compress(operands, form.tracked)):
+            found.update(range(first, first + len(form.results)))
+    return found
+
+
+def _helper(op: Op, attributes: Attributes, types: Sequence[OperandType], tracks: bool) -> Form:
+    key = (op, attributes, tracks, *types)
+    return _HELPER_FORMS.get(key) or remember(_HELPER_FORMS, key, derived_form(op, attributes, types, tracks))  # type: ignore[no-any-return]
+
+
+class _Cotangent(NamedTuple):
+    register: int
+    tracked: bool
+
+
+class Derivation:
+    """A backward pass. Registers from 0 up are the program's own; -1, -2... are the given cotangents, then results.
+
+    With a retention, the program has been computed, and only its saved values can be read.
+    """
+
+    def __init__(self, program: Program, request: Request, retention: Retention | None) -> None:
+        self._program, self._request, self._retention = program, request, retention
+        self.instructions: list[Instruction] = []
+        self.given = sum(seed is not None for seed in request.seeds)
+        self.result_count = 0
+        self._flowing: dict[int, _Cotangent] = {}
+        self._slices: dict[int, list[tuple[Instruction, _Cotangent]]] = {}
+        self._replayed: dict[int, int] = {}
+        released = self._derive()
+        self.outputs = [(r, r if retention else program.like(r), *cotangent) for r, cotangent in self._flowing.items()]
+        """A register, one that tells its type, the register of its cotangent, and whether that is tracked."""
+        self.released = request.released.union(released) if released and not request.retains else request.released
+        if retention is not None:
+            self._plan_imports(retention)
+
+    def _emit(self, form: Form, operands: Sequence[int], like: tuple[int, ...]) -> int:
+        """Results count downward from the register that this gives."""
+        first = -1 - self.given - self.result_count
+        self.instructions.append(Instruction(form, tuple(operands), first, like))
+        self.result_count += len(like)
+        return first
+
+    def _send(self, register: int, example: ValueType, cotangent: _Cotangent) -> None:
+        earlier = self._flowing.get(register)
+        if earlier is not None:
+            types = (example.with_tracking(earlier.tracked), example.with_tracking(cotangent.tracked))
+            form = _helper(add, (), types, self._request.tracks)
+            cotangent = _Cotangent(
+                self._emit(form, (earlier.register, cotangent.register), (register,)), form.is_tracked
+            )
+        self._flowing[register] = cotangent
+
+    def _join_slices(self, register: int) -> None:
+        """All the slices of one tensor send their gradients back in one op, which often is a concatenation."""
+        slices = self._slices.pop(register)
+        example = slices[0][0].form.operands[0]
+        assert isinstance(example, ValueType)
+        types: list[OperandType] = [example]
+        operands = [register]
+        for (form, sliced, _, _), cotangent in reversed(slices):
+            types += [form.results[0].with_tracking(cotangent.tracked), form.operands[1]]
+            operands += [cotangent.register, sliced[1]]
+        indices = tuple([instruction.form.attributes[0] for instruction, _ in reversed(slices)])
+        form = _helper(unslice, (indices,), types, self._request.tracks)
+        self._send(register, example, _Cotangent(self._emit(form, operands, (register,)), form.is_tracked))
+
+    def _readable(self, register: int) -> int:
+        if self._retention is not None:
+            for form, operands, first, _ in reversed(self._retention.replays(register)):
+                if first not in self._replayed:
+                    form = _helper(form.op, form.attributes, form.operands, self._request.tracks)
+                    source = self._replayed.get(operands[0], operands[0])
+                    self._replayed[first] = self._emit(form, (source, *operands[1:]), (first,))
+        return self._replayed.get(register, register)
+
+    def _seed(self) -> None:
+        given = itertools.count(-1, -1)
+        for root, seed in zip(self._request.roots, self._request.seeds, strict=True):
+            producer = self._program.producers.get(root)
+            if producer is None:
+                assert seed is not None and root not in self._flowing
+                self._flowing[root] = _Cotangent(next(given), seed)
+                continue
+            example = producer.form.results[root - producer.first]
+            ones = self._emit(_helper(ones_like, (), [example], False), (root,), (root,)) if seed is None else None
+            self._send(root, example, _Cotangent(next(given), bool(seed)) if ones is None else _Cotangent(ones, False))
+
+    def _derive(self) -> list[int]:
+        request, flowing, slices = self._request, self._flowing, self._slices
+        instructions = self._program.instructions
+        active = depending_on(instructions, request.wanted)
+        released = []
+        self._seed()
+        for instruction in reversed(instructions):
+            form, operands, first, _ = instruction
+            if first <= request.floor:
+                break
+            if not form.is_tracked:
+                continue
+            results = range(first, first + len(form.results))
+            for register in results:
+                if register in slices:
+                    self._join_slices(register)
+            incoming = [flowing.pop(register, None) for register in results]
+            wanted = tuple([flows and r in active for r, flows in zip(operands, form.tracked, strict=True)])
+            if not any(incoming) or not any(wanted):
+                continue
+            if form.op is slice_ and incoming[0] is not None:
+                slices.setdefault(operands[0], []).append((instruction, incoming[0]))
+                continue
+            if first in request.released:
+                raise RuntimeError(
+                    f"backward: an earlier backward pass has freed the values that {form} needs; "
+                    "pass retain_graph=True to that one, or detach() what is carried from step to step"
+                )
+            pullback = form.pullback(wanted, tuple([x and x.tracked for x in incoming]), request.tracks)  # type: ignore[misc]
+            if pullback is None:
+                continue
+            if form.saves:
+                released.append(first)
+            forward = [*operands, *results]
+            if self._retention is not None:
+                forward = [
+                    self._readable(r) if read else r for r, read in zip(forward, pullback.form.reads, strict=False)
+                ]
+            targets = tuple([operands[position] for position in pullback.targets])
+            result = self._emit(pullback.form, forward + [x.register for x in incoming if x is not None], targets)
+            for offset, (target, example) in enumerate(zip(targets, pullback.form.results, strict=True)):
+                self._send(target, example, _Cotangent(result - offset, example.tracked))
+        for register in list(slices):
+            self._join_slices(register)
+        return released
+
+    def _plan_imports(self, retention: Retention) -> None:
+        """What to bring from a segment into the trace, and which of its saved values are then needed no more."""
+        used = [r for x in self.instructions for r in (*x.operands, *x.like) if r >= 0]
+        self.imports = list(dict.fromkeys(used))
+        self.get_imports = getter(self.imports)
+        tracked = {r for x in self.instructions for r in itertools.compress(x.operands, x.form.tracked)}
+        self.tracked_imports = [(position, r) for position, r in enumerate(self.imports) if r in tracked]
+        still_open = [x for x in retention.instructions if x.first not in self.released]
+        self.freed = sorted(set(retention.saved) - retention.saved_for(still_open))
+
+    def linked(self, cotangents: Sequence[int], start: int) -> list[Instruction]:
+        """The instructions with the registers of a trace, where any imports and then the results go from `start`."""
+        imports = {} if self._retention is None else dict(zip(self.imports, itertools.count(start)))
+        placed = imports | dict(
+            zip(
+                itertools.count(-1, -1),
+                [*cotangents, *range(start + len(imports), start + len(imports) + self.result_count)],
+            )
+        )
+        like = imports.__getitem__ if imports else self._program.like
+        return [
+            Instruction(form, tuple([placed.get(r, r) for r in operands]), placed[first], tuple(map(like, likes)))
+            for form, operands, first, likes in self.instructions
+        ]

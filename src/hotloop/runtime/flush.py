@@ -1,0 +1,153 @@
+"""Computes a trace: finds what is still wanted, chooses the tier, and hands out the results or undoes the writes."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+from hotloop.backends.counters import COUNTERS
+from hotloop.backends.interface import Buffer
+from hotloop.runtime.compiled import Compilation
+from hotloop.runtime.interpreter import interpret
+from hotloop.runtime.ownership import any_held, held
+from hotloop.runtime.tape import Retention, Segment
+from hotloop.runtime.trace import THREAD, Trace
+from hotloop.runtime.tree import TREE, Program, TreeNode, getter
+from hotloop.runtime.values import Value
+
+SIGHTINGS_TO_COMPILE = 3
+LARGE_TRACE_ELEMENTS = 1 << 22
+"""NumPy takes about as long over this many results as compiling does."""
+
+
+class _Ending:
+    """How to end a trace at one node of the tree. `live` only grows, so one plan serves every run."""
+
+    def __init__(self, program: Program, live: Collection[int], compilation: Compilation | None) -> None:
+        self.live = sorted(live)
+        self.unwanted = [register for register in program.held if register not in live]
+        self.get_live, self.get_unwanted = getter(self.live), getter(self.unwanted)
+        self.tracked = [register for register in self.live if program.is_tracked(register)]
+        self.retention = retention = Retention(program, self.tracked)
+        saved = [register for register in retention.saved if register in program.producers]
+        self.outputs = list(dict.fromkeys(self.live + saved))
+        positions = {register: position for position, register in enumerate(self.outputs)}
+        self.saved = [(register, positions[register]) for register in saved]
+        self.compilation = compilation
+        self.has_work = bool(self.outputs) or any(x.form.op.has_effect for x in program.instructions)
+
+
+def _ending(program: Program, entries: list[Any]) -> _Ending:
+    ending: _Ending | None = program.ending
+    if ending is None or any_held(ending.get_unwanted(entries)):
+        unwanted = program.held if ending is None else ending.unwanted
+        live = {r for r, is_held in zip(unwanted, held(getter(unwanted)(entries)), strict=True) if is_held}
+        if ending is None:
+            ending = _Ending(program, live, None)
+        else:
+            ending = _Ending(
+                program, live.union(ending.live), ending.compilation and ending.compilation.without_plans()
+            )
+        program.ending = ending
+    return ending
+
+
+def _is_large(program: Program, entries: list[Any]) -> bool:
+    return sum([entries[register].type.size for register in program.held]) >= LARGE_TRACE_ELEMENTS
+
+
+def _run(trace: Trace, program: Program, ending: _Ending, is_own: bool, results: list[Buffer]) -> None:
+    entries, mode = trace.entries, trace.settings.mode
+    is_warm = program.visits >= SIGHTINGS_TO_COMPILE or trace.is_warm or mode == "compile"
+    if mode != "eager":
+        compilation = ending.compilation = ending.compilation or Compilation(program)
+        if is_warm or _is_large(program, entries):
+            compilation.run(entries, ending.outputs, is_own, results)
+            return
+        compilation.observe(entries)
+    results += interpret(program, entries, ending.outputs)
+
+
+def _publish(trace: Trace, ending: _Ending, segment: Segment | None, results: list[Buffer], is_own: bool) -> None:
+    entries = trace.entries
+    if segment is not None:
+        for register, position in ending.saved:
+            segment.entries[register] = Value(segment.entries[register], results[position])
+        for register in ending.tracked:
+            entries[register].origin = (segment, register)
+    owner = None if is_own else trace
+    for value, data in zip(ending.get_live(entries), results, strict=False):
+        value.data, value.trace = data, owner
+
+
+def _undo(trace: Trace, error: Exception) -> None:
+    """Give written handles their old values back. The trace's other results raise the error when they are read."""
+    entries = trace.entries
+    for first, replaced in trace.writes:
+        for new, old in zip(entries[first : first + len(replaced)], getter(replaced)(entries), strict=True):
+            if old.data is not None:
+                new.data, new.type, new.origin, new.trace = old.data, old.type, old.origin, None
+    trace.error = error.with_traceback(None)
+
+
+def _close(trace: Trace) -> None:
+    THREAD.trace = Trace(trace.settings)
+    trace.entries = []
+
+
+def _evaluate(trace: Trace, node: TreeNode, is_own: bool) -> None:
+    """Another thread may be recording on a trace that isn't our own, so that one is left pending and unharmed."""
+    COUNTERS.flushes += 1
+    program = TREE.visit(node)
+    if is_own:
+        trace.inputs.clear()
+    ending = _ending(program, trace.entries)
+    segment = Segment(ending.retention, trace) if ending.tracked else None
+    results: list[Buffer] = []
+    finished = False
+    try:
+        if ending.has_work:
+            _run(trace, program, ending, is_own, results)
+        finished = True
+    except Exception as error:
+        if is_own and not results:
+            _undo(trace, type(error)(*error.args))
+            _close(trace)
+        raise
+    finally:
+        # An interruption before the run leaves the trace pending; one after it must not lose the results.
+        if finished or results:
+            _publish(trace, ending, segment, results, is_own)
+            if is_own:
+                _close(trace)
+
+
+def flush() -> None:
+    """Compute everything that this thread has pending."""
+    trace = THREAD.trace
+    if trace.node.parent is not None:
+        with trace.settings.lock:
+            _evaluate(trace, trace.node, True)
+
+
+def flush_if_cold() -> None:
+    """End a trace that has not repeated, so that what follows it can still be compiled on its own."""
+    trace = THREAD.trace
+    if trace.node.parent is not None and trace.settings.mode == "auto":
+        program = TREE.program(trace.node)
+        if program.visits + 1 >= SIGHTINGS_TO_COMPILE or _is_large(program, trace.entries):
+            trace.is_warm = True
+        else:
+            flush()
+
+
+def compute(value: Value) -> Buffer:
+    """The elements of a value, whichever thread's trace it is pending in."""
+    trace = value.trace
+    if value.data is None and trace is not None:
+        with trace.settings.lock:
+            if value.data is None:
+                if trace.error is not None:
+                    raise type(trace.error)(*trace.error.args)
+                _evaluate(trace, trace.node, trace is THREAD.trace)
+    return value.data

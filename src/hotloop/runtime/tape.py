@@ -1,0 +1,117 @@
+"""What a computed trace leaves behind for a later backward pass."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
+from typing import Any
+
+from hotloop.ir import movement
+from hotloop.ir.differentiation import alias, detach
+from hotloop.runtime.forms import TENSOR
+from hotloop.runtime.trace import Trace
+from hotloop.runtime.tree import Instruction, Program, getter
+from hotloop.runtime.values import Hook, Origin, Value
+
+REPLAYED_OPS = (movement.reshape, movement.permute_dims, movement.broadcast_to, alias, detach)
+"""A backward pass repeats these for free, where saving their results would copy their operands."""
+
+_ages = itertools.count()
+_type_of = attrgetter("type")
+_origin_of = attrgetter("origin")
+
+
+class TapeNode:
+    """Gradients flow from a node's results to its edges, which lead to leaves or to older nodes."""
+
+    __slots__ = ("age", "edges", "hooks")
+
+    def __init__(self, edges: dict[int, Origin | None], hooks: dict[int, list[Hook]]) -> None:
+        self.age, self.edges, self.hooks = next(_ages), edges, hooks
+
+
+class PythonNode(TapeNode):
+    """A backward function written by the user, from cotangents by result to cotangents by edge."""
+
+    __slots__ = ("backward",)
+
+    def __init__(
+        self, edges: Sequence[Origin | None], backward: Callable[[dict[int, Value]], dict[int, Value]]
+    ) -> None:
+        super().__init__(dict(enumerate(edges)), {})
+        self.backward = backward
+
+
+def _backward_reads(instruction: Instruction) -> list[int]:
+    """The registers whose elements the instruction's backward pass needs."""
+    form, operands, first, _ = instruction
+    return [operands[n] if n < len(operands) else first + n - len(operands) for n in form.saves]
+
+
+class Retention:
+    """Which of a program's registers a segment keeps, so that it can be differentiated from `roots`."""
+
+    def __init__(self, program: Program, roots: Sequence[int]) -> None:
+        self.program = program
+        self.instructions: list[Instruction] = []
+        self.derivations: dict[tuple[Any, ...], Any] = {}
+        # Paths through used-up instructions keep their edges, so that following one raises and is never skipped.
+        reached, connected = set(roots), set(roots)
+        for instruction in reversed(program.instructions if reached else ()):
+            form, operands, first, _ = instruction
+            results = range(first, first + len(form.results))
+            if form.is_tracked and not connected.isdisjoint(results):
+                connected.update(itertools.compress(operands, form.tracked))
+                if first not in program.released and not reached.isdisjoint(results):
+                    self.instructions.append(instruction)
+                    reached.update(itertools.compress(operands, form.tracked))
+        self.instructions.reverse()
+        self.saved = sorted(self.saved_for(self.instructions))
+        replayed = [
+            x for instruction in self.instructions for r in _backward_reads(instruction) for x in self.replays(r)
+        ]
+        roles = {
+            r: role for x in self.instructions + replayed for r, role in zip(x.operands, x.form.roles, strict=True)
+        }
+        roles.update({x.first + n: TENSOR for x in self.instructions for n in range(len(x.form.results))})
+        roles.update(dict.fromkeys(reached, TENSOR))
+        self.tensors = [register for register, role in roles.items() if role is TENSOR]
+        self.others = [register for register, role in roles.items() if role is not TENSOR]
+        self.saved_inputs = [register for register in self.saved if register not in program.producers]
+        self.boundaries = tuple(register for register in program.boundaries if register in connected) if reached else ()
+        self.get_likes, self.get_others = getter([program.like(r) for r in self.tensors]), getter(self.others)
+        self.get_boundaries = getter(self.boundaries)
+
+    def replays(self, register: int) -> list[Instruction]:
+        """The views that lead from a saved register to this one, last first."""
+        chain = []
+        while (producer := self.program.producers.get(register)) is not None and producer.form.op in REPLAYED_OPS:
+            # A view that was made a leaf has a history of its own, which a replay would lose.
+            if register in self.program.boundaries:
+                break
+            chain.append(producer)
+            register = producer.operands[0]
+        return chain
+
+    def saved_for(self, instructions: Iterable[Instruction]) -> set[int]:
+        reads = {register for instruction in instructions for register in _backward_reads(instruction)}
+        return {chain[-1].operands[0] if (chain := self.replays(register)) else register for register in reads}
+
+
+class Segment(TapeNode):
+    """A computed trace. `entries` has the saved values, and only the types of the other tensors."""
+
+    __slots__ = ("entries", "released", "retention", "view_reads")
+
+    def __init__(self, retention: Retention, trace: Trace) -> None:
+        entries = trace.entries
+        edges = dict(zip(retention.boundaries, map(_origin_of, retention.get_boundaries(entries)), strict=True))
+        super().__init__(edges, trace.hooks)
+        self.retention, self.released, self.view_reads = retention, retention.program.released, trace.view_reads
+        self.entries: dict[int, Any] = dict(
+            zip(retention.tensors, map(_type_of, retention.get_likes(entries)), strict=True)
+        )
+        self.entries.update(zip(retention.others, retention.get_others(entries), strict=True))
+        for register in retention.saved_inputs:
+            self.entries[register] = entries[register]

@@ -1,0 +1,80 @@
+"""The ops that a thread has recorded and not yet computed, and the thread's modes."""
+
+from __future__ import annotations
+
+import os
+import threading
+from typing import Any
+
+from hotloop.runtime.forms import MEMOS
+from hotloop.runtime.tree import TREE
+from hotloop.runtime.values import Hook, Value
+
+MODES = ("auto", "eager", "compile")
+
+REGISTER_BUDGET = 1 << 14
+PINNED_BYTES_BUDGET = 1 << 28
+"""Of inputs that only the trace still refers to."""
+
+
+def checked_mode(name: str, source: str) -> str:
+    if name not in MODES:
+        raise ValueError(f"{source}: the mode must be one of {', '.join(map(repr, MODES))}, not {name!r}")
+    return name
+
+
+class Settings:
+    """A thread's modes. Its traces refer to it, so that other threads can find its lock."""
+
+    __slots__ = ("grad_enabled", "lock", "mode")
+
+    def __init__(self) -> None:
+        self.grad_enabled = True
+        self.mode = checked_mode(os.environ.get("HOTLOOP_MODE") or "auto", "HOTLOOP_MODE")
+        self.lock = threading.RLock()
+
+
+class Trace:
+    """`entries` holds what each register stands for in this run. Register 0 is unused, so a register is never false."""
+
+    __slots__ = (
+        *("entries", "error", "hooks", "input_bytes", "inputs", "is_warm", "limit", "loop_site", "memo", "node"),
+        *("settings", "view_reads", "writes"),
+    )
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.node = TREE.root
+        self.entries: list[Any] = [None]
+        self.inputs: dict[Value, int] = {}
+        self.input_bytes = 0
+        self.memo = MEMOS[settings.grad_enabled]
+        self.limit = 0 if settings.mode == "eager" else REGISTER_BUDGET
+        """From this register on, the recorder asks after each op whether to flush."""
+        self.loop_site: object = None
+        self.is_warm = False
+        self.writes: list[tuple[int, Any]] = []
+        """The first of some results, and the registers of the values that they replaced in their handles."""
+        self.view_reads: dict[int, object] = {}
+        """Which view each register is a read of, for gradients with respect to a view."""
+        self.hooks: dict[int, list[Hook]] = {}
+        self.error: Exception | None = None
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.trace = Trace(Settings())
+
+
+THREAD = _Thread()
+
+
+def is_grad_enabled() -> bool:
+    return THREAD.trace.settings.grad_enabled
+
+
+def set_grad_enabled(enabled: bool) -> bool:
+    """Gives the setting that it replaced."""
+    trace = THREAD.trace
+    previous, trace.settings.grad_enabled, trace.memo = trace.settings.grad_enabled, enabled, MEMOS[enabled]
+    return previous

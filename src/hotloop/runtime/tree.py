@@ -1,0 +1,168 @@
+"""The trace tree: every sequence of ops seen lately, sharing common beginnings."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+from hotloop.runtime.forms import NUMBER, SIZES, TENSOR, Form
+
+MOST_INSTRUCTIONS = 1 << 17
+"""Past this the tree is cut back to the traces that repeat, most recent first, up to half of it."""
+MOST_COLD_INSTRUCTIONS = 1 << 14
+"""Traces seen only once are dropped sooner, since most programs that make many will never repeat one."""
+
+
+class Instruction(NamedTuple):
+    """Registers number everything in a trace: tensors, Python numbers and tuples of sizes."""
+
+    form: Form
+    operands: tuple[int, ...]
+    first: int
+    """Its results are in consecutive registers from this one."""
+    like: tuple[int, ...] = ()
+    """For an instruction that differentiation made: per result, a register of the same type that holds a value."""
+
+
+def getter(registers: Sequence[int]) -> Callable[[Any], tuple[Any, ...]]:
+    """Like `itemgetter`, but it always gives a tuple."""
+    if len(registers) == 1:
+        (register,) = registers
+        return lambda entries: (entries[register],)
+    return itemgetter(*registers) if registers else lambda entries: ()
+
+
+class TreeNode:
+    """One recorded op, or one whole backward pass. `held` are the results that were handed out as values."""
+
+    __slots__ = ("children", "held", "instructions", "parent", "program", "released")
+
+    def __init__(self, parent: TreeNode | None, instructions: Sequence[Instruction], held: Sequence[int]) -> None:
+        self.parent, self.instructions, self.held = parent, instructions, held
+        self.children: dict[tuple[Any, ...], TreeNode] = {}
+        self.released: frozenset[int] = _NOTHING
+        self.program: Program | None = None
+
+
+_NOTHING: frozenset[int] = frozenset()
+
+
+class Program:
+    """The instructions from the root to a node, and what has been worked out about them."""
+
+    def __init__(self, node: TreeNode) -> None:
+        path = []
+        while node.parent is not None:
+            path.append(node)
+            node = node.parent
+        path.reverse()
+        self.instructions = [instruction for node in path for instruction in node.instructions]
+        self.held = [register for node in path for register in node.held]
+        self.released = _NOTHING.union(*[node.released for node in path if node.released])
+        """The instructions, by first register, that a backward pass has used up."""
+        self.visits = 0
+        self.last_visit = 0
+        self.derivations: dict[tuple[Any, ...], Any] = {}
+        self.ending: Any = None
+
+    @cached_property
+    def producers(self) -> dict[int, Instruction]:
+        return {x.first + n: x for x in self.instructions for n in range(len(x.form.results))}
+
+    @cached_property
+    def arguments(self) -> dict[str, list[int]]:
+        """The registers that no instruction writes, by role."""
+        producers = self.producers
+        roles = {
+            r: role
+            for x in self.instructions
+            for r, role in zip(x.operands, x.form.roles, strict=True)
+            if r not in producers
+        }
+        return {wanted: [r for r, role in roles.items() if role is wanted] for wanted in (TENSOR, NUMBER, SIZES)}
+
+    @cached_property
+    def boundaries(self) -> tuple[int, ...]:
+        """The registers through which gradients leave the trace."""
+        inner = {x.first + n for x in self.instructions if x.form.is_tracked for n in range(len(x.form.results))}
+        tracked = (
+            r
+            for x in self.instructions
+            if x.form.is_tracked
+            for r, flows in zip(x.operands, x.form.tracked, strict=True)
+            if flows
+        )
+        return tuple(dict.fromkeys(r for r in tracked if r not in inner))
+
+    def is_tracked(self, register: int) -> bool:
+        """Whether the register's history goes on inside this trace."""
+        producer = self.producers.get(register)
+        return producer is not None and producer.form.results[register - producer.first].tracked
+
+    def like(self, register: int) -> int:
+        """A register of the same type whose entry is always there to be asked."""
+        producer = self.producers.get(register)
+        return producer.like[register - producer.first] if producer is not None and producer.like else register
+
+
+class Tree:
+    def __init__(self) -> None:
+        self.root = TreeNode(None, (), ())
+        self.size = self._settled_size = self._clock = 0
+        self._visited: list[TreeNode] = []
+        self._lock = threading.Lock()
+
+    def grow(
+        self, parent: TreeNode, key: tuple[Any, ...], instructions: Sequence[Instruction], held: Sequence[int]
+    ) -> TreeNode:
+        self.size += len(instructions)
+        return parent.children.setdefault(key, TreeNode(parent, instructions, held))
+
+    def program(self, node: TreeNode) -> Program:
+        if node.program is None:
+            node.program = Program(node)
+        return node.program
+
+    def visit(self, node: TreeNode) -> Program:
+        """Note that a trace ended here."""
+        program = node.program or self.program(node)
+        if not program.visits:
+            self._visited.append(node)
+        program.visits += 1
+        self._clock = program.last_visit = self._clock + 1
+        if self.size > self._settled_size + MOST_COLD_INSTRUCTIONS and self._lock.acquire(blocking=False):
+            try:
+                self._evict()
+            finally:
+                self._lock.release()
+        return program
+
+    def _evict(self) -> None:
+        # The newest traces get a second chance: a step made of a few long ones has not come round yet.
+        ended = [(node.program, node) for node in self._visited if node.program is not None]
+        ended.sort(key=lambda pair: -pair[0].last_visit)
+        kept = {self.root}
+        self._visited, self.size = [], 0
+        for rank, (program, end) in enumerate(ended):
+            if self.size < MOST_INSTRUCTIONS // 2 and (program.visits > 1 or rank < 16):
+                self._visited.append(end)
+                node: TreeNode | None = end
+                while node is not None and node not in kept:
+                    kept.add(node)
+                    self.size += len(node.instructions)
+                    node = node.parent
+            else:
+                end.program = None
+        self._settled_size = self.size
+        frontier = [self.root]
+        while frontier:
+            node = frontier.pop()
+            children = list(node.children.items())
+            frontier += [child for _, child in children]
+            node.children = {key: child for key, child in children if child in kept}
+
+
+TREE = Tree()

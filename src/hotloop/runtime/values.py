@@ -1,0 +1,99 @@
+"""Immutable values, their interned types, and where their gradients go."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from hotloop.backends.interface import Buffer
+from hotloop.ir.dtypes import DType, bool_, float64, int64
+from hotloop.ir.types import Type
+
+if TYPE_CHECKING:
+    from hotloop.runtime.tape import TapeNode
+    from hotloop.runtime.trace import Trace
+
+MOST_AXES = 32
+MOST_BYTES = 1 << 60
+
+
+class ValueType:
+    """Interned, so that the recorder's look-ups hash addresses. `tracked` says that a gradient is wanted.
+
+    A type also stands in for a value whose shape is needed and whose elements are not, hence `type` and `data`.
+    """
+
+    __slots__ = ("__weakref__", "data", "dtype", "kind", "nbytes", "plain", "shape", "size", "tracked", "twin", "type")
+    twin: ValueType
+    """The same type with `tracked` the other way."""
+
+    def __init__(self, dtype: DType, shape: tuple[int, ...], tracked: bool, weak: bool = False) -> None:
+        self.dtype, self.shape, self.tracked = dtype, shape, tracked
+        self.plain = Type(dtype, shape, weak)
+        self.size = math.prod(shape)
+        self.nbytes = self.size * dtype.itemsize
+        self.kind = (dtype, weak, tuple([min(size, 2) for size in shape]))
+        """All that generated code may rely on: the dtype, the rank, and which axes have no element or one."""
+        self.type, self.data = self, None
+
+    def with_tracking(self, tracked: bool) -> ValueType:
+        return self if self.tracked is tracked else self.twin
+
+    def __repr__(self) -> str:
+        return repr(self.plain)
+
+
+_TYPES: weakref.WeakValueDictionary[tuple[DType, tuple[int, ...]], ValueType] = weakref.WeakValueDictionary()
+
+
+def value_type(dtype: DType, shape: tuple[int, ...]) -> ValueType:
+    found = _TYPES.get((dtype, shape))
+    if found is None:
+        found = ValueType(dtype, shape, False)
+        if len(shape) > MOST_AXES:
+            raise ValueError(f"a tensor has at most {MOST_AXES} axes, not {len(shape)}")
+        if math.prod(filter(None, shape)) * dtype.itemsize > MOST_BYTES:
+            raise ValueError(f"shape {shape} is too large: a tensor holds at most 2**60 bytes")
+        found.twin = ValueType(dtype, shape, True)
+        found.twin.twin = _TYPES[dtype, shape] = found
+    return found
+
+
+NUMBER_TYPES: dict[type, ValueType] = {
+    python_type: ValueType(dtype, (), False, weak=True)
+    for python_type, dtype in ((bool, bool_), (int, int64), (float, float64))
+}
+
+
+class Value:
+    """Either computed, with `data`, or pending in register `register` of `trace`.
+
+    A tracked value has an origin, unless its history is the pending trace itself.
+    """
+
+    __slots__ = ("data", "origin", "register", "trace", "type")
+    register: int
+
+    def __init__(self, type: ValueType, data: Buffer, origin: Origin | None = None) -> None:
+        self.type, self.data, self.origin = type, data, origin
+        self.trace: Trace | None = None
+
+
+Hook: TypeAlias = Callable[[Value], Value]
+
+
+class Leaf:
+    """Where the gradient of a user's own tensor collects. It outlives the values that the tensor takes."""
+
+    __slots__ = ("grad", "hooks")
+
+    def __init__(self) -> None:
+        self.grad: Any = None
+        self.hooks: list[Hook] = []
+
+
+Origin: TypeAlias = "Leaf | tuple[TapeNode, int]"
+Operand: TypeAlias = Value | float | tuple[int, ...]
+OperandType: TypeAlias = ValueType | tuple[int, ...]
