@@ -45,9 +45,7 @@ def adopt(array: Array) -> Tensor:
 
 
 def value_of(x: Any) -> Value:
-    if not isinstance(x, Tensor):
-        x = asarray(x)
-    return x._value or x._read()  # type: ignore[no-any-return]
+    return (x._value or x._read()) if isinstance(x, Tensor) else value_of(asarray(x))
 
 
 def _items(nested: Any) -> list[Any]:

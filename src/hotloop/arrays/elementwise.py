@@ -13,7 +13,7 @@ from hotloop.ir import elementwise as ops
 from hotloop.ir.composites import integer_power
 from hotloop.ir.dtypes import bool_
 from hotloop.ir.graph import Op
-from hotloop.runtime.recorder import record, record_binary, record_unary
+from hotloop.runtime.recorder import record, record_unary
 
 _LARGEST_UNROLLED_EXPONENT = 4
 
@@ -44,7 +44,7 @@ def _pair(op: Op, x1: Any, x2: Any) -> tuple[Any, Any]:
 
 def _binary(op: Op, swapped: bool = False) -> Callable[[TensorLike, TensorLike], Tensor]:
     def function(x1: TensorLike, x2: TensorLike, /) -> Tensor:
-        return wrap(record_binary(op, *(_pair(op, x2, x1) if swapped else _pair(op, x1, x2))))
+        return wrap(record(op, _pair(op, x2, x1) if swapped else _pair(op, x1, x2)))
 
     function.__name__ = function.__qualname__ = op.name.replace("less", "greater") if swapped else op.name
     return function

@@ -12,7 +12,7 @@ from hotloop.arrays.writing import Snapshot, update, write
 from hotloop.ir.differentiation import detach
 from hotloop.ir.elementwise import add
 from hotloop.runtime.backward import Target, backward, is_inside
-from hotloop.runtime.control import no_grad
+from hotloop.runtime.control import enable_grad, no_grad
 from hotloop.runtime.flush import compute, flush
 from hotloop.runtime.recorder import record_binary, record_unary
 from hotloop.runtime.trace import THREAD, set_grad_enabled
@@ -41,8 +41,8 @@ def replace(tensor: Tensor, source: Tensor) -> None:
 
 def clear_gradients(tensors: Iterable[Tensor], set_to_none: bool) -> None:
     for tensor in tensors:
-        leaf = tensor._leaf()
-        if leaf is not None and leaf.grad is not None:
+        leaf = tensor._gate if tensor._value is None else tensor._value.origin
+        if isinstance(leaf, Leaf) and leaf.grad is not None:
             leaf.grad = None if set_to_none else zeros_like(leaf.grad)
 
 
@@ -55,6 +55,7 @@ def set_requires_grad(tensor: Tensor, wanted: bool) -> None:
         raise RuntimeError("only a leaf can stop requiring a gradient; use detach()")
     if tensor._value is None:
         tensor._gate = Leaf() if wanted else False
+        THREAD.trace.view_cache.clear()
     else:
         tensor._value = with_origin(tensor._value, Leaf() if wanted else None)
 
@@ -114,25 +115,26 @@ def accumulate(
     outputs: Sequence[Tensor], cotangents: Sequence[Tensor | None], retain_graph: bool | None, create_graph: bool
 ) -> None:
     gradients = differentiate(outputs, cotangents, None, retain_graph, create_graph)
-    added = False
-    previous = set_grad_enabled(bool(create_graph))
-    try:
-        while gradients:
-            leaf, value = gradients.popitem()
-            if leaf.grad is None:
-                leaf.grad = wrap(value if create_graph or not value.type.tracked else with_origin(value, None))
-            else:
-                added = True
-                total = wrap(record_binary(add, value_of(leaf.grad), value))
-                if create_graph or leaf.grad.requires_grad:
-                    leaf.grad = total
-                else:
-                    update(leaf.grad, total)
-            del value
-    finally:
-        set_grad_enabled(previous)
-    if added:
+    adds = False
+    while gradients:
+        leaf, value = gradients.popitem()
+        if leaf.grad is None and (create_graph or not value.type.tracked):
+            leaf.grad = wrap(value)
+        else:
+            adds |= leaf.grad is not None
+            _add_gradient(leaf, value, create_graph)
+    if adds:
+        del value
         flush()
+
+
+def _add_gradient(leaf: Leaf, value: Value, create_graph: bool) -> None:
+    with enable_grad() if create_graph else no_grad():
+        total = wrap(with_origin(value, None) if leaf.grad is None else record_binary(add, value_of(leaf.grad), value))
+        if create_graph or leaf.grad is None or leaf.grad.requires_grad:
+            leaf.grad = total
+        else:
+            update(leaf.grad, total)
 
 
 class HookHandle:

@@ -22,6 +22,16 @@ from hotloop.runtime.values import Value
 _EVERYTHING = (None, None, None)
 
 
+def are_below(indices: Tensor, limit: int) -> bool:
+    """Whether the indices are computed, and all from 0 up to the limit."""
+    root = indices._root()
+    if root.data is None or not root.type.dtype.is_integer:
+        return False
+    # Seen as unsigned, a negative index is huge. `argmax` has a fifth of the overhead of `max`.
+    unsigned = indices._elements().astype(np.uint64)
+    return not unsigned.size or unsigned.item(unsigned.argmax()) < limit
+
+
 def checked_indices(indices: Tensor, low: int, high: int, name: str, ignored: int | None = None) -> Value:
     """Raises now if the indices are computed, and otherwise records a check that runs first in the flush."""
     if not indices.dtype.is_integer:
@@ -30,9 +40,8 @@ def checked_indices(indices: Tensor, low: int, high: int, name: str, ignored: in
     if indices._root().data is None and high:
         record(check_indices, (value, low, high, 0 if ignored is None else ignored), (name,))
         return value
-    elements = indices._elements()
-    # Seen as unsigned, a negative index is huge, so one pass clears the usual case.
-    if elements.size and np.maximum.reduce(elements.astype(np.uint64, copy=False), None) >= high:
+    if not are_below(indices, high):
+        elements = indices._elements()
         bad = elements[((elements < low) | (elements >= high)) & (elements != ignored)]
         if bad.size:
             raise IndexError(f"{name}: index {bad[0]} is out of range for length {high}")

@@ -18,7 +18,7 @@ from hotloop.ir.dtypes import DType
 from hotloop.ir.graph import Op
 from hotloop.ir.types import Axes
 from hotloop.runtime.flush import compute
-from hotloop.runtime.recorder import record_binary, record_unary
+from hotloop.runtime.recorder import record, record_binary, record_unary, register_of
 from hotloop.runtime.trace import THREAD
 from hotloop.runtime.values import Leaf, Value
 
@@ -58,15 +58,15 @@ PYTORCH_SPELLINGS = {
 
 def _operator(op: Op, reflected: bool = False) -> Operator:
     def method(self: Tensor, other: Any) -> Tensor:
-        x = self._value or self._read()
-        if isinstance(other, Tensor):
-            y = other._value or other._read()
-        elif other.__class__ is float:
-            y = other
-        elif (y := conversion.operand(other, op, x.type.dtype)) is None:
-            return NotImplemented  # type: ignore[no-any-return]
         result = _new(Tensor)
-        result._value = record_binary(op, y, x) if reflected else record_binary(op, x, y)
+        if isinstance(other, Tensor) and not reflected:
+            result._value = record_binary(op, self._value or self._read(), other._value or other._read())
+            return result
+        x = self._value or self._read()
+        y = other if other.__class__ is float else conversion.operand(other, op, x.type.dtype)
+        if y is None:
+            return NotImplemented  # type: ignore[no-any-return]
+        result._value = record(op, (y, x) if reflected else (x, y))
         return result
 
     return method
@@ -107,8 +107,8 @@ class Tensor:
         raise TypeError("make a tensor with hl.asarray, hl.zeros and the like")
 
     def _read(self) -> Value:
-        base, step, gate = self._base, self._step, self._gate
-        source = base._value or base._read()
+        step, gate = self._step, self._gate
+        source = self._base._value or self._base._read_once()
         trace = THREAD.trace
         value = record_unary(step.op, source, step.attributes, step.sizes)
         if gate is True:
@@ -121,9 +121,29 @@ class Tensor:
             value.type, value.origin = value.type.twin, gate
         return value
 
+    def _read_once(self) -> Value:
+        """Views of this view share one read of it, so that their gradients are joined before they go further."""
+        trace = THREAD.trace
+        key = (self._number, register_of(trace, self._root()), trace.settings.grad_enabled)
+        if key in trace.view_cache:
+            return trace.entries[trace.view_cache[key]]  # type: ignore[no-any-return]
+        value = self._read()
+        if value.trace is trace:
+            trace.view_cache[key] = value.register
+        return value
+
+    def _take(self, data: Array) -> None:
+        if self._value is None:
+            gradients.replace(self, conversion.adopt(data))
+        else:
+            self._value = Value(self._value.type, data, self._value.origin)
+
     def _view(self, step: ViewStep) -> Tensor:
         view = _new(Tensor)
-        view._value, view._base, view._step, view._number = None, self, step, next(_view_numbers)
+        view._value = None
+        view._base = self
+        view._step = step
+        view._number = next(_view_numbers)
         view._gate = THREAD.trace.settings.grad_enabled
         return view
 
@@ -313,8 +333,8 @@ class Tensor:
 
     @property
     def grad(self) -> Tensor | None:
-        leaf = self._leaf()
-        return None if leaf is None else leaf.grad
+        origin = self._gate if self._value is None else self._value.origin
+        return origin.grad if isinstance(origin, Leaf) else None
 
     @grad.setter
     def grad(self, gradient: Tensor | None) -> None:

@@ -11,6 +11,7 @@ from hotloop.ir.sizes import Size
 
 Buffer: TypeAlias = Any
 """A device's array. On the CPU it is a C-contiguous NumPy array."""
+Shapes: TypeAlias = Sequence[tuple[int, ...]]
 
 
 class Runner(Protocol):
@@ -24,7 +25,7 @@ class Executable(Protocol):
     sizes: list[Size]
     """What it needs to know in order to run."""
 
-    def bind(self, values: Sequence[int], output_shapes: Sequence[tuple[int, ...]]) -> Runner: ...
+    def bind(self, values: Sequence[int], input_shapes: Shapes, output_shapes: Shapes) -> Runner: ...
 
 
 class Backend(Protocol):
@@ -32,3 +33,6 @@ class Backend(Protocol):
     def registry(self) -> Registry: ...
 
     def load(self, plan: Plan) -> Executable: ...
+
+    def copy(self, buffer: Buffer) -> Buffer:
+        """A copy for a plan to overwrite, placed as suits the device."""

@@ -77,7 +77,8 @@ class LoopKernel(NamedTuple):
         ops = [str(value.source) for value in self.values if value.operands]
         loads = sum(isinstance(value.source, Stream) and value.varies != 0 for value in self.values)
         direction = "across" if self.across_rows else "along"
-        return f"loop {direction} rows of {self.columns or 'any length'}, {loads} in, {len(self.sinks)} out: {' '.join(ops)}"
+        traffic = f"{loads} in, {len(self.sinks)} out"
+        return f"loop {direction} rows of {self.columns or 'any length'}, {traffic}: {' '.join(ops)}"
 
     def passes(self) -> list[tuple[list[int], list[Sink]]]:
         """The row reductions and the sinks of each pass."""
@@ -276,7 +277,7 @@ class _Description:
             may_overwrite=self._overwrites(any(value.stage for value in self.listed)),
         )
         if any(sink.kind is Kind.COLUMNS for sink in sinks):
-            step.fewest_rows, step.most_rows = 16, _MOST_ROWS_PER_PARTIAL
+            step.preferred_rows, step.most_rows = 16, _MOST_ROWS_PER_PARTIAL
         elif step.chunks:
             step.most_rows = max(1, _MOST_ELEMENTS_PER_PARTIAL // hint(columns))
         if statements[0].in_place:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from hotloop.compiler.memory import Access, Block, Role, View, collapse
 from hotloop.compiler.registry import Registry
+from hotloop.compiler.sums import find_sums
 from hotloop.compiler.tasks import Apply, Guard, HostCall, Kind, Statement, Step, Task, Term, Use
 from hotloop.ir import movement
 from hotloop.ir.contraction import matrix_product
@@ -22,14 +23,13 @@ from hotloop.ir.types import Type, normalize_axes
 _LARGEST_SINGLE_ROW = 1 << 14
 """A longer reduction to one value is cut into chunks, so that threads can share it."""
 _FEWEST_ROWS_FOR_PARTIALS = 32
-_RUNNING_SUM_LINKS, _RUNNING_SUM_GAP = 4, 12
 
 
 class Lowering:
     """The tasks emitted so far, and the means to emit more."""
 
-    def __init__(self, registry: Registry) -> None:
-        self.registry = registry
+    def __init__(self, registry: Registry, uses: Counter[Node]) -> None:
+        self.registry, self.uses = registry, uses
         self.tasks: list[Task] = []
         self.guard_messages: list[str] = []
         self.shared: dict[object, View] = {}
@@ -69,6 +69,24 @@ class Lowering:
 
     def place(self, values: View, target: View) -> None:
         self.tasks.append(Statement(Kind.PLACE, target.size, values.broadcast(target.shape).access, target.access))
+
+    def concat(self, pieces: Sequence[View], axis: int) -> View:
+        key = (axis, *pieces)
+        if key not in self.shared:
+            starts = list(itertools.accumulate([piece.shape[axis] for piece in pieces], initial=0))
+            shape = (*pieces[0].shape[:axis], starts[-1], *pieces[0].shape[axis + 1 :])
+            result = self.shared[key] = View.of(Block(pieces[0].dtype, product(shape), is_assembled=True), shape)
+            for piece, start in zip(pieces, starts, strict=False):
+                self.place(piece, result.sliced((movement.WHOLE,) * axis + (1,), (start, piece.shape[axis])))
+        return self.shared[key]
+
+    def stacked_sum(self, example: Node, terms: Sequence[Sequence[View]]) -> View:
+        """The sum of products or of column sums, given each one's operands. Its kernels don't depend on how many."""
+        rows = self.concat([operands[-1] for operands in terms], 0)
+        if isinstance(example.op, Reduction):
+            return self._reduce_partials(example.op, rows, Kind.COLUMNS, rows.shape[1:])
+        left = self.concat([operands[0].permuted((1, 0)) for operands in terms], 0).permuted((1, 0))
+        return self.node(Node(matrix_product, (), example.type, (), ()), [left, rows])
 
     def reduce(self, reduction: Reduction, x: View, axes: Sequence[int], shape: Shape) -> View:
         """Runs of neighbouring axes are reduced one at a time, innermost first."""
@@ -129,6 +147,8 @@ class Lowering:
         return self.cast(choice.lower(self, wide, widened), node.dtype)
 
     def _host_call(self, node: Node, operands: Sequence[View]) -> View:
+        if node.op is matrix_product and len(operands) == 3:
+            return self.map(add, node.dtype, node.shape, [self._host_call(node, operands[:2]), operands[2]])
         result = View.of(Block(node.dtype, node.type.size), node.shape)
         views = [*map(self.whole, operands), result]
         kernel = HostCall(node.op, node.attributes, tuple(Type(x.dtype, x.shape) for x in views))
@@ -162,12 +182,7 @@ class Lowering:
             self.place(operands[1], result.sliced(node.attributes[0], node.sizes))
             return result
         if op is movement.concat:
-            result, axis = View.of(Block(node.dtype, node.type.size), node.shape), node.attributes[0] % len(node.shape)
-            start: Size = 0
-            for piece in operands:
-                self.place(piece, result.sliced((movement.WHOLE,) * axis + (1,), (start, piece.shape[axis])))
-                start = start + piece.shape[axis]
-            return result
+            return self.concat(operands, node.attributes[0] % len(node.shape))
         if op is fail_if:
             self.guard_messages.append(node.attributes[0])
             uses = [Use(self.whole(x).block)]
@@ -186,59 +201,31 @@ def lower_reduction(lowering: Lowering, node: Node, operands: Sequence[View]) ->
     return lowering.reduce(node.op, x, normalize_axes(node.attributes[0], len(x.shape)), node.shape)
 
 
-def _absorbed_products(nodes: Sequence[Node], uses: Counter[Node], registry: Registry) -> dict[Node, Node]:
-    """The sums that a matrix product can compute as it stores its result."""
-    absorbed = {}
-    for node in nodes:
-        if node.op is add and registry.select(matrix_product, [node.dtype]) is not None:
-            products = [x for x in node.operands if x.op is matrix_product and uses[x] == 1 and x.shape == node.shape]
-            if products and node.dtype.itemsize > 2:
-                absorbed[node] = max(products, key=lambda x: x.number)
-    return absorbed
-
-
-def _running_sums(nodes: Sequence[Node], uses: Counter[Node]) -> set[Node]:
-    """The links of long sums whose terms arise far apart, as in the turns of a loop.
-
-    Fusing those would keep every term alive until the end, in a kernel that depends on the number of turns.
-    """
-    chains: dict[Node, list[tuple[Node, Node]]] = {}
-    for node in nodes:
-        if node.op is add:
-            total, term = node.operands if node.operands[0] in chains else reversed(node.operands)
-            chain = chains.pop(total) if total in chains and uses[total] == 1 else []
-            chain.append((node, term))
-            chains[node] = chain
-    links: set[Node] = set()
-    for chain in chains.values():
-        gaps = (abs(a.number - b.number) for (_, a), (_, b) in itertools.pairwise(chain))
-        if sum(gap > _RUNNING_SUM_GAP for gap in gaps) >= _RUNNING_SUM_LINKS:
-            links.update(node for node, _ in chain[:-1])
-    return links
-
-
 def lower(outputs: Sequence[Node], effects: Sequence[Node], registry: Registry) -> tuple[Lowering, list[Block]]:
     """Gives the tasks, and a block of its own for each output."""
     # Checks come first, so that the rest may overwrite its inputs.
     checks = reachable(effects)
     nodes = list(dict.fromkeys(checks + reachable(outputs)))
     uses = Counter(itertools.chain(outputs, *[node.operands for node in nodes]))
-    absorbed = _absorbed_products(nodes, uses, registry)
-    postponed, running_sums = set(absorbed.values()), _running_sums(nodes, uses)
-    lowering = Lowering(registry)
+    sums = find_sums(nodes, uses)
+    lowering = Lowering(registry, uses)
     views: dict[Node, View] = {}
     for node in nodes:
-        if node in postponed:
+        if node in sums.skipped:
             continue
-        if node in absorbed:
-            matrices = absorbed[node]
+        if node in sums.stacked:
+            cores = sums.stacked[node]
+            stacked = lowering.stacked_sum(cores[0], [[views[x] for x in core.operands] for core in cores])
+            views[node] = lowering.reshape(stacked, node.shape)
+        elif node in sums.absorbed:
+            matrices = sums.absorbed[node]
             (addend,) = (views[x].broadcast(node.shape) for x in node.operands if x is not matrices)
             views[node] = lowering.node(matrices, [*(views[x] for x in matrices.operands), addend])
-            continue
-        operands = [views[x] for x in node.operands]
-        views[node] = lowering.structural(node, operands) or lowering.node(node, operands)
-        if node in running_sums and isinstance(lowering.tasks[-1], Statement):
-            lowering.tasks[-1].ends_loop = True
+        else:
+            operands = [views[x] for x in node.operands]
+            views[node] = lowering.structural(node, operands) or lowering.node(node, operands)
+            if node in sums.running and isinstance(lowering.tasks[-1], Statement):
+                lowering.tasks[-1].ends_loop = True
     blocks = []
     for node in outputs:
         view = views[node]

@@ -34,6 +34,8 @@ class Block:
     role: Role = Role.COMPUTED
     detail: Any = None
     is_output: bool = False
+    is_assembled: bool = False
+    """Its writers fill parts that don't overlap, so they need no order among themselves."""
     takes_over: Block | None = None
     """The block whose memory this one overwrites."""
 

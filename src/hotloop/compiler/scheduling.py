@@ -45,14 +45,16 @@ class _Footprint:
         found: list[Use] = []
         for use in step.uses:
             home = use.block.home
+            if use.writes and use.block.is_assembled:
+                continue
             if home in self.written or (use.writes and home in self.uses):
                 found += [use, *self.uses[home]]
         return found
 
 
-def _units_per_chunk(units: int, fewest: int, most: int, granule: int) -> int:
+def _units_per_chunk(units: int, fewest: int, preferred: int, most: int, granule: int) -> int:
     """Depends on sizes alone, never on the number of threads, because chunks fix the order of partial sums."""
-    wanted = max(1, min(units // fewest, _ENOUGH_UNITS))
+    wanted = max(1, min(units // fewest, 2), min(units // preferred, _ENOUGH_UNITS))
     count = max(ceil_div(units, most), 1 << (wanted.bit_length() - 1))
     count += count % 2 if count > 1 else 0
     return ceil_div(ceil_div(units, count), granule) * granule
@@ -99,15 +101,17 @@ class Chain:
     def cut(self) -> None:
         units = hint(self.units)
         fewest, most, limit, granule = ceil_div(_CHUNK_WORK * units, max(1, self.work_hint)), 1 << 40, 1 << 40, 1
+        preferred = 1
         for step in self.steps:
             rows = hint(self.rows_per_unit(step))
             touched = sum(hint(use.block.size) * use.block.dtype.itemsize for use in step.uses if use.units is not None)
             fewest = max(fewest, ceil_div(step.fewest_rows, rows))
+            preferred = max(preferred, fewest, ceil_div(step.preferred_rows, rows))
             most = min(most, _CHUNK_BYTES * units // max(1, touched))
             limit = min(limit, max(1, step.most_rows // rows))
             granule = max(granule, step.granule // math.gcd(step.granule, rows))
-        most = min(limit, max(most, fewest))
-        self.units_per_chunk = derived(_units_per_chunk, self.units, fewest, most, granule)
+        most = min(limit, max(most, preferred))
+        self.units_per_chunk = derived(_units_per_chunk, self.units, fewest, preferred, most, granule)
         self.chunk_count = derived(ceil_div, self.units, self.units_per_chunk)
         for step in self.steps:
             for symbol in step.chunks:

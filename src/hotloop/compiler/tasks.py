@@ -110,6 +110,8 @@ class Step:
     granule: int = 1
     """A chunk's rows should be a multiple of this."""
     fewest_rows: int = 1
+    preferred_rows: int = 1
+    """Chunks get shorter than this only so that there are two."""
     most_rows: int = 1 << 40
     chunks: list[Symbol] = field(default_factory=list)
     may_overwrite: list[tuple[Block, Block]] = field(default_factory=list)

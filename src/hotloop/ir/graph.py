@@ -32,6 +32,8 @@ class Op:
         self.derivative: Rule | None = None
         self.differentiable = True
         self.has_effect = False
+        self.updates_operands = False
+        """Its results are the new values of its first operands, as in an optimizer's update."""
         self.attribute_names = tuple(inspect.getfullargspec(infer).kwonlyargs)
 
     def __repr__(self) -> str:

@@ -5,22 +5,26 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import compress, repeat
+from operator import attrgetter, is_not
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from hotloop.arrays.conversion import adopt, asarray
+from hotloop.arrays.conversion import adopt, asarray, value_of
 from hotloop.arrays.gradients import clear_gradients, snapshot
 from hotloop.arrays.tensor import Tensor
-from hotloop.arrays.writing import write
 from hotloop.ir.graph import Attributes, Op
 from hotloop.runtime.control import enable_grad
 from hotloop.runtime.flush import flush, flush_if_cold
-from hotloop.runtime.recorder import record_many
+from hotloop.runtime.recorder import record_update
 from hotloop.runtime.trace import set_grad_enabled
+from hotloop.runtime.values import Value
 
 Parameters: TypeAlias = Iterable[Tensor] | Iterable[dict[str, Any]]
 Closure: TypeAlias = Callable[[], Any]
+
+_value_of, _grad_of = attrgetter("_value"), attrgetter("grad")
 
 
 def _as_one_flush(step: Callable[..., Any]) -> Callable[..., Any]:
@@ -110,8 +114,11 @@ class Optimizer:
 class FusedOptimizer(Optimizer):
     """An optimizer whose update of many parameters is one op."""
 
-    def _record_group(self, group: dict[str, Any], parameters: list[Tensor]) -> list[tuple[dict[str, Any], str, Any]]:
-        """Record the update of the parameters that have gradients. Gives the state entries to set once it has run."""
+    def _record_group(self, group: dict[str, Any]) -> Iterable[tuple[list[dict[str, Any]], str, Iterable[Any]]]:
+        """Record the update of the parameters that have gradients.
+
+        Gives what to set once that has run: some parameters' states, the name of an entry, and its values.
+        """
         raise NotImplementedError
 
     def step(self, closure: Closure | None = None) -> Any:
@@ -121,14 +128,21 @@ class FusedOptimizer(Optimizer):
                 loss = closure()
         previous = set_grad_enabled(False)
         try:
-            changes = [self._record_group(g, [x for x in g["params"] if x.grad is not None]) for g in self.param_groups]
+            changes = [change for group in self.param_groups for change in self._record_group(group)]
         finally:
             set_grad_enabled(previous)
         flush()
-        for group_changes in changes:
-            for state, name, value in group_changes:
+        for states, name, values in changes:
+            for state, value in zip(states, values, strict=False):
                 state[name] = value
         return loss
+
+
+def with_gradients(parameters: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    """The parameters that have gradients, and those gradients."""
+    gradients = list(map(_grad_of, parameters))
+    present = list(map(is_not, gradients, repeat(None)))
+    return list(compress(parameters, present)), list(compress(gradients, present))
 
 
 def zeros_for(parameter: Tensor) -> Tensor:
@@ -136,19 +150,14 @@ def zeros_for(parameter: Tensor) -> Tensor:
     return adopt(np.zeros(parameter.shape, parameter.dtype.numpy))
 
 
-def record_update(
-    op: Op, written: Sequence[Tensor], parameters: Sequence[Any], numbers: Sequence[float], attributes: Attributes
-) -> None:
-    """The op takes the tensors that it updates, the parameters' gradients, and the numbers."""
-    values = [x._value or x._read() for x in (*written, *[parameter.grad for parameter in parameters])]
-    for tensor, old, new in zip(
-        written, values, record_many(op, [*values, *numbers], attributes, len(written)), strict=False
-    ):
-        if tensor._value is None:
-            write(tensor, new)
-        else:
-            new.type, new.origin = old.type, old.origin
-            tensor._value = new
+def update(op: Op, written: Sequence[Tensor], gradients: Sequence[Tensor], numbers: Sequence[float], attributes: Attributes) -> None:
+    """The op takes the tensors that it updates, the gradients, and the numbers."""
+    record_update(op, written, _values(written), _values(gradients), numbers, attributes)
+
+
+def _values(tensors: Sequence[Tensor]) -> list[Value]:
+    values = list(map(_value_of, tensors))
+    return values if all(values) else list(map(value_of, tensors))
 
 
 def check_not_negative(**settings: float) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 import itertools
 from collections.abc import Collection, Iterable, Sequence
+from operator import attrgetter
 from typing import Any, TypeAlias
 
 from hotloop.ir.differentiation import ones_like
@@ -14,67 +15,72 @@ from hotloop.runtime.flush import compute, flush
 from hotloop.runtime.recorder import record_binary, record_unary, register_of
 from hotloop.runtime.tape import PythonNode, Segment, TapeNode
 from hotloop.runtime.trace import THREAD, Trace, set_grad_enabled
-from hotloop.runtime.tree import TREE, Program
+from hotloop.runtime.tree import TREE
 from hotloop.runtime.values import Leaf, Origin, Value
 
 MOST_DERIVATIONS = 64
 """Per trace."""
 
-Cotangents: TypeAlias = list[tuple[int, Value | None]]
-"""By register. None stands for ones."""
 Target: TypeAlias = Value | Leaf | object
 """What a gradient is asked for: a value, a leaf, or the marker of a view."""
 
 _new = object.__new__
+_type_of, _origin_of = attrgetter("type"), attrgetter("origin")
 
 
-def _derivation(cache: dict[Any, Any], program: Program, request: Request, segment: Segment | None) -> Derivation:
-    derivation: Derivation | None = cache.get(request)
+def _derivation(segment: Segment | None, *request: Any) -> Derivation:
+    """`request` is all of a `Request` but what has been released."""
+    if segment is None:
+        program = TREE.program(THREAD.trace.node)
+        cache, key = program.derivations, (*request, program.released)
+    else:
+        program = segment.retention.program
+        cache, key = segment.retention.derivations, (*request, segment.released)
+    derivation: Derivation | None = cache.get(key)
     if derivation is None:
         if len(cache) >= MOST_DERIVATIONS:
             cache.clear()
-        derivation = cache[request] = Derivation(program, request, segment and segment.retention)
+        derivation = cache[key] = Derivation(program, Request(*key), segment and segment.retention)
     return derivation
 
 
-def _record(derivation: Derivation, cotangents: Cotangents, segment: Segment | None) -> Cotangents:
+def _import(derivation: Derivation, segment: Segment, entries: list[Any]) -> None:
+    start = len(entries)
+    entries += derivation.get_imports(segment.entries)
+    for position, register in derivation.tracked_imports:
+        saved, origin = entries[start + position], segment.edges.get(register, (segment, register))
+        entries[start + position] = Value(saved.type.with_tracking(True), saved.data, origin)
+    segment.released = derivation.released
+    segment.entries.update(zip(derivation.freed, map(_type_of, derivation.get_freed(segment.entries)), strict=True))
+
+
+def _record(derivation: Derivation, cotangents: list[Value], segment: Segment | None) -> list[Value]:
     """Append a whole backward pass to the trace, as one step through the tree."""
     trace = THREAD.trace
     entries = trace.entries
-    given = [register_of(trace, value) for _, value in cotangents if value is not None]
+    given = list(map(register_of, itertools.repeat(trace), cotangents))
     start = len(entries)
     if segment is not None:
-        entries += derivation.get_imports(segment.entries)
-        for position, register in derivation.tracked_imports:
-            saved = entries[start + position]
-            entries[start + position] = Value(
-                saved.type.with_tracking(True), saved.data, segment.edges.get(register, (segment, register))
-            )
-    last_given = len(entries) - derivation.given - 1
+        _import(derivation, segment, entries)
+    first = len(entries)
     entries += [None] * derivation.result_count
     key = (derivation, start, *given)
     node = trace.node.children.get(key)
     if node is None:
-        held = [last_given - local for _, _, local, _ in derivation.outputs if -local > derivation.given]
-        node = TREE.grow(trace.node, key, derivation.linked(given, start), held)
+        node = TREE.grow(trace.node, key, derivation.linked(given, start), [first + x[1] for x in derivation.computed])
         node.released = derivation.released if segment is None else node.released
     types = entries if segment is None else segment.entries
-    results: Cotangents = []
-    for register, like, local, tracked in derivation.outputs:
-        if -local <= derivation.given:
-            results.append((register, entries[given[-1 - local]]))
-            continue
+    results = []
+    for like, position, tracked in derivation.computed:
         value, type = _new(Value), types[like].type
-        value.register, value.trace, value.data, value.origin = last_given - local, trace, None, None
+        value.register = register = first + position
         value.type = type if type.tracked is tracked else type.twin
-        entries[last_given - local] = value
-        results.append((register, value))
+        value.trace = trace
+        value.data = value.origin = None
+        entries[register] = value
+        results.append(value)
     trace.node = node
-    if segment is not None:
-        segment.released = derivation.released
-        for register in derivation.freed:
-            segment.entries[register] = segment.entries[register].type
-    return results
+    return results + [cotangents[position] for position in derivation.passed] if derivation.passed else results
 
 
 def is_inside(value: Value, trace: Trace) -> bool:
@@ -150,30 +156,30 @@ class _Pass:
                 heapq.heappush(self.queue, (-node.age, node))
             self.collect(self.waiting[node], register, cotangent)
 
-    def through(self, node: Trace | Segment, edges: dict[int, Origin | None], cotangents: Cotangents) -> None:
-        """Differentiate a trace or a segment, pausing at each register that has a hook or is a target."""
+    def through(self, node: Trace | Segment, edges: dict[int, Origin | None], roots: tuple[int, ...], given: Sequence[Value | None]) -> None:
+        """Differentiate a trace or a segment, pausing at each register that has a hook or is a target. None is ones."""
         segment = node if isinstance(node, Segment) else None
         inner = self.inner.get(node, {})
-        wanted = (*[register for register, origin in edges.items() if self.leads_to_target(origin)], *inner)
+        leading = edges.values() if self.targets is None else map(self.leads_to_target, edges.values())
+        wanted = (*itertools.compress(edges, leading), *inner)
         found: list[tuple[Target, Value]] = []
         for floor in (*sorted({*inner, *node.hooks}, reverse=True), 0):
-            program = TREE.program(THREAD.trace.node) if segment is None else segment.retention.program
-            roots = tuple([register for register, _ in cotangents])
-            seeds = tuple([value and self.tracks and value.type.tracked for _, value in cotangents])
-            released = program.released if segment is None else segment.released
-            request = Request(roots, seeds, wanted, floor, self.tracks, self.retains, released)  # type: ignore[arg-type]
-            cache = program.derivations if segment is None else segment.retention.derivations
-            cotangents = _record(_derivation(cache, program, request, segment), cotangents, segment)
-            for position, (register, value) in enumerate(cotangents if floor else ()):
-                if register == floor and value is not None:
-                    for hook in list(node.hooks.get(floor, ())):
-                        value = hook(value)
-                    cotangents[position] = (register, value)
-                    found += [(target, value) for target in inner.get(floor, ())]
+            seeds = tuple([value and self.tracks and value.type.tracked for value in given])
+            derivation = _derivation(segment, roots, seeds, wanted, floor, self.tracks, self.retains)
+            roots, given = derivation.registers, (values := _record(derivation, list(filter(None, given)), segment))
+            if floor in roots:
+                position = roots.index(floor)
+                for hook in list(node.hooks.get(floor, ())):
+                    values[position] = hook(values[position])
+                found += [(target, values[position]) for target in inner.get(floor, ())]
         for target, value in found:
             self.collect(self.gradients, target, value)
-        for register, value in cotangents:
-            self.send(edges.get(register), value)  # type: ignore[arg-type]
+        origins = list(map(edges.get, roots))
+        if not self.gradients and set(map(type, origins)) == {Leaf} and len(set(origins)) == len(origins):
+            self.gradients.update(zip(origins, values, strict=True))
+        else:
+            for origin, value in zip(origins, values, strict=True):
+                self.send(origin, value)
 
     def through_python(self, node: PythonNode, cotangents: dict[int, Value]) -> None:
         for result in cotangents:
@@ -190,23 +196,27 @@ class _Pass:
         if THREAD.trace.hooks:
             flush()
         trace = THREAD.trace
-        pending: Cotangents = []
+        inside, inside_seeds = [], []
         outside = []
         for root, seed in zip(roots, seeds, strict=True):
             if is_inside(root, trace):
-                pending.append((root.register, seed))
+                inside.append(root.register)
+                inside_seeds.append(seed)
             else:
                 if root.origin is None:
                     compute(root)
                 outside.append((root, seed))
-        edges = {r: trace.entries[r].origin for r in TREE.program(trace.node).boundaries} if pending else {}
+        edges = {}
+        if inside:
+            program = TREE.program(trace.node)
+            edges = dict(zip(program.boundaries, map(_origin_of, program.get_boundaries(trace.entries)), strict=True))
         if self.targets is not None:
             self.find_targets(trace, itertools.chain(edges.values(), [root.origin for root, _ in outside]))
-        if pending:
-            self.through(trace, edges, pending)
+        if inside:
+            self.through(trace, edges, tuple(inside), inside_seeds)
         for root, seed in outside:
             self.send(root.origin, seed or record_unary(ones_like, root))
-        is_first = not pending
+        is_first = not inside
         while self.queue:
             # Each node gets a trace of its own, so a loop of any length needs the same few plans.
             if not is_first:
@@ -214,12 +224,13 @@ class _Pass:
             is_first = False
             _, node = heapq.heappop(self.queue)
             if isinstance(node, Segment):
-                self.through(node, node.edges, list(self.waiting.pop(node).items()))
+                self.through(node, node.edges, tuple(self.waiting[node]), list(self.waiting.pop(node).values()))
             elif isinstance(node, PythonNode):
                 self.through_python(node, self.waiting.pop(node))
         for leaf, value in self.gradients.items():
-            for hook in list(leaf.hooks) if isinstance(leaf, Leaf) else ():
-                self.gradients[leaf] = value = hook(value)
+            if leaf.__class__ is Leaf and leaf.hooks:
+                for hook in list(leaf.hooks):
+                    self.gradients[leaf] = value = hook(value)
 
 
 def backward(

@@ -6,7 +6,7 @@ import sys
 from types import FrameType
 
 from hotloop.runtime.flush import flush
-from hotloop.runtime.ownership import unshared
+from hotloop.runtime.ownership import holders
 from hotloop.runtime.trace import PINNED_BYTES_BUDGET, REGISTER_BUDGET, THREAD, Trace
 
 _OUR_LAYERS = ("hotloop.runtime", "hotloop.arrays", "hotloop.nn", "hotloop.autograd", "hotloop.random")
@@ -22,7 +22,9 @@ def _call_site() -> object:
 def note_input_bytes(trace: Trace) -> None:
     """Called each time a budget's worth of inputs has been added. Those that the user holds anyway don't count."""
     trace.input_bytes = 0
-    pinned = sum(value.type.nbytes for value in unshared(trace.inputs))
+    inputs = tuple(trace.inputs)
+    # The one holder is the dictionary of inputs.
+    pinned = sum(value.type.nbytes for count, value in zip(holders(inputs), inputs, strict=True) if count <= 1)
     if pinned > 2 * PINNED_BYTES_BUDGET:
         trace.loop_site = None
     if pinned > PINNED_BYTES_BUDGET // 2:

@@ -6,19 +6,20 @@ import functools
 import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from itertools import compress
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias, cast
 
 from hotloop.backends.counters import COUNTERS
-from hotloop.backends.interface import Backend, Buffer, Runner
+from hotloop.backends.interface import Buffer, Runner
 from hotloop.compiler.plan import build_plan
 from hotloop.ir.graph import Graph, Var
 from hotloop.ir.sizes import Shape, Size, Symbol, evaluator, resolve
 from hotloop.ir.types import Type
 from hotloop.runtime import devices
 from hotloop.runtime.forms import NUMBER, SIZES, TENSOR
-from hotloop.runtime.ownership import disposable
+from hotloop.runtime.ownership import holders, most_holders, own_their_memory
 from hotloop.runtime.tree import Program, getter
 from hotloop.runtime.values import NUMBER_TYPES, OperandType
 
@@ -77,10 +78,16 @@ def _related(program: Program, entries: Sequence[Any], shapes: list[Shape]) -> l
     return [tuple(map(resolve, shape)) for shape in shapes]
 
 
+def _are_spare(entries: list[Any], registers: Sequence[int], updated: Collection[int]) -> list[bool]:
+    """Whether each input may be overwritten. One that is being updated is rightly held by its handle."""
+    counts = holders(getter(registers)(entries))
+    return [count <= (r in updated) and own_their_memory((entries[r],)) for r, count in zip(registers, counts, strict=True)]
+
+
 class _Plan:
     """A loaded plan, and how to feed it from a trace's entries."""
 
-    def __init__(self, program: Program, entries: list[Any], outputs: Sequence[int], shapes: list[Shape]) -> None:
+    def __init__(self, program: Program, entries: list[Any], outputs: Sequence[int], updated: Collection[int], shapes: list[Shape]) -> None:
         graph = Graph()
         types = _argument_types(program, entries, shapes)
         registers = {r: graph.parameter(r, x) if isinstance(x, Type) else x for r, x in types.items()}
@@ -92,14 +99,20 @@ class _Plan:
             graph.tape.clear()
         nodes = [cast(Var, registers[register]).node for register in outputs]
         computed = [register for register in program.arguments[TENSOR] if entries[register].data is not None]
-        spare = {r for r, is_spare in zip(computed, disposable(entries, computed), strict=True) if is_spare}
-        backend: Backend = devices.cpu()
+        spare = set(compress(computed, _are_spare(entries, computed, updated)))
+        self.backend = backend = devices.cpu()
         self.plan = plan = build_plan(nodes, effects, spare, backend.registry)
         self.executable = backend.load(plan)
+        # Weights stay where they are from now on, so this is the time to place them well.
+        for register in spare.intersection(updated):
+            entries[register].data = backend.copy(entries[register].data)
         self.inputs = getter([block.detail for block in plan.inputs])
         self.numbers = getter([block.detail for block in plan.numbers])
         self.overwritten_positions = [n for n, block in enumerate(plan.inputs) if block in plan.overwritten]
         self.overwritten = [plan.inputs[position].detail for position in self.overwritten_positions]
+        self.get_updated = getter([register for register in self.overwritten if register in updated])
+        self.get_discarded = getter([register for register in self.overwritten if register not in updated])
+        self.get_overwritten = getter(self.overwritten)
         self.evaluate = evaluator(tuple(size for shape in shapes for size in shape), self.executable.sizes)
 
 
@@ -111,10 +124,11 @@ class Binding(NamedTuple):
 class Compilation:
     """The plans of one trace for one set of outputs."""
 
-    def __init__(self, program: Program) -> None:
-        self._program = program
+    def __init__(self, program: Program, outputs: Sequence[int], earlier: Compilation | None) -> None:
+        self._program, self._outputs = program, outputs
+        self._updated = frozenset(program.updated.values())
         self._tensors, self._sizes = getter(program.arguments[TENSOR]), getter(program.arguments[SIZES])
-        self._history: list[SizeKey] = []
+        self._history: list[SizeKey] = [] if earlier is None else list(earlier._history)
         self._plan: _Plan | None = None
         self._bindings: dict[SizeKey, Binding] = {}
 
@@ -125,41 +139,43 @@ class Compilation:
         """Learn from a run on the reference tier which sizes change."""
         self._history = [*self._history[-2:], self._key(entries)]
 
-    def without_plans(self) -> Compilation:
-        """For another set of outputs."""
-        fresh = Compilation(self._program)
-        fresh._history = list(self._history)
-        return fresh
-
-    def _bind(self, key: SizeKey, entries: list[Any], outputs: Sequence[int]) -> Binding:
-        plan = self._plan
+    def _bind(self, key: SizeKey, entries: list[Any]) -> Binding:
+        plan, outputs = self._plan, self._outputs
         values = None if plan is None else plan.evaluate(_flat(key))
         if plan is None or values is None:
             with _compiler_lock():
                 start = time.perf_counter()
                 self._history.append(key)
                 shapes = _related(self._program, entries, _widen(self._history))
-                self._plan = plan = _Plan(self._program, entries, outputs, shapes)
+                self._plan = plan = _Plan(self._program, entries, outputs, self._updated, shapes)
                 COUNTERS.plans_built += 1
                 COUNTERS.compile_seconds += time.perf_counter() - start
             values = plan.evaluate(_flat(key))
             assert values is not None
         like = self._program.like
-        runner = plan.executable.bind(values, [entries[like(register)].type.shape for register in outputs])
+        runner = plan.executable.bind(values, [x.type.shape for x in plan.inputs(entries)], [entries[like(register)].type.shape for register in outputs])
         if len(self._bindings) >= MOST_BINDINGS:
             self._bindings.clear()
         binding = self._bindings[key] = Binding(plan, runner)
         return binding
 
-    def run(self, entries: list[Any], outputs: Sequence[int], may_overwrite: bool, results: list[Buffer]) -> None:
+    def run(self, entries: list[Any], may_overwrite: bool, results: list[Buffer]) -> None:
         key = self._key(entries)
-        plan, runner = self._bindings.get(key) or self._bind(key, entries, outputs)
-        spare = disposable(entries, plan.overwritten)
+        plan, runner = self._bindings.get(key) or self._bind(key, entries)
+        all_spare = (
+            most_holders(plan.get_updated(entries)) <= 1
+            and most_holders(plan.get_discarded(entries)) == 0
+            and own_their_memory(plan.get_overwritten(entries))
+        )
+        copied = []
+        if not may_overwrite:
+            copied = plan.overwritten_positions
+        elif not all_spare:
+            spare = _are_spare(entries, plan.overwritten, self._updated)
+            copied = [position for position, is_spare in zip(plan.overwritten_positions, spare, strict=True) if not is_spare]
         inputs = list(map(_data_of, plan.inputs(entries)))
-        if not (may_overwrite and all(spare)):
-            for position, is_spare in zip(plan.overwritten_positions, spare, strict=True):
-                if not (may_overwrite and is_spare):
-                    inputs[position] = inputs[position].copy()
+        for position in copied:
+            inputs[position] = plan.backend.copy(inputs[position])
         runner(inputs, plan.numbers(entries), results)
 
 

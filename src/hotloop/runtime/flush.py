@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Collection
+from itertools import compress, repeat
+from operator import attrgetter
 from typing import Any
 
 from hotloop.backends.counters import COUNTERS
 from hotloop.backends.interface import Buffer
 from hotloop.runtime.compiled import Compilation
 from hotloop.runtime.interpreter import interpret
-from hotloop.runtime.ownership import any_held, held
+from hotloop.runtime.ownership import holders, most_holders
 from hotloop.runtime.tape import Retention, Segment
 from hotloop.runtime.trace import THREAD, Trace
 from hotloop.runtime.tree import TREE, Program, TreeNode, getter
@@ -19,36 +22,33 @@ SIGHTINGS_TO_COMPILE = 3
 LARGE_TRACE_ELEMENTS = 1 << 22
 """NumPy takes about as long over this many results as compiling does."""
 
+_trace_of = attrgetter("trace")
+
 
 class _Ending:
     """How to end a trace at one node of the tree. `live` only grows, so one plan serves every run."""
 
-    def __init__(self, program: Program, live: Collection[int], compilation: Compilation | None) -> None:
+    def __init__(self, program: Program, live: Collection[int], earlier: _Ending | None) -> None:
         self.live = sorted(live)
         self.unwanted = [register for register in program.held if register not in live]
         self.get_live, self.get_unwanted = getter(self.live), getter(self.unwanted)
         self.tracked = [register for register in self.live if program.is_tracked(register)]
         self.retention = retention = Retention(program, self.tracked)
         saved = [register for register in retention.saved if register in program.producers]
-        self.outputs = list(dict.fromkeys(self.live + saved))
+        self.outputs = list(dict.fromkeys([*program.updated, *self.live, *saved]))
+        self.get_updated, self.update_count = getter(list(program.updated.values())), len(program.updated)
         positions = {register: position for position, register in enumerate(self.outputs)}
         self.saved = [(register, positions[register]) for register in saved]
-        self.compilation = compilation
+        self.compilation: Compilation = Compilation(program, self.outputs, earlier and earlier.compilation)
         self.has_work = bool(self.outputs) or any(x.form.op.has_effect for x in program.instructions)
 
 
 def _ending(program: Program, entries: list[Any]) -> _Ending:
     ending: _Ending | None = program.ending
-    if ending is None or any_held(ending.get_unwanted(entries)):
+    if ending is None or most_holders(ending.get_unwanted(entries)):
         unwanted = program.held if ending is None else ending.unwanted
-        live = {r for r, is_held in zip(unwanted, held(getter(unwanted)(entries)), strict=True) if is_held}
-        if ending is None:
-            ending = _Ending(program, live, None)
-        else:
-            ending = _Ending(
-                program, live.union(ending.live), ending.compilation and ending.compilation.without_plans()
-            )
-        program.ending = ending
+        live = {*compress(unwanted, holders(getter(unwanted)(entries))), *(() if ending is None else ending.live)}
+        ending = program.ending = _Ending(program, live, ending)
     return ending
 
 
@@ -60,11 +60,10 @@ def _run(trace: Trace, program: Program, ending: _Ending, is_own: bool, results:
     entries, mode = trace.entries, trace.settings.mode
     is_warm = program.visits >= SIGHTINGS_TO_COMPILE or trace.is_warm or mode == "compile"
     if mode != "eager":
-        compilation = ending.compilation = ending.compilation or Compilation(program)
         if is_warm or _is_large(program, entries):
-            compilation.run(entries, ending.outputs, is_own, results)
+            ending.compilation.run(entries, is_own, results)
             return
-        compilation.observe(entries)
+        ending.compilation.observe(entries)
     results += interpret(program, entries, ending.outputs)
 
 
@@ -76,17 +75,28 @@ def _publish(trace: Trace, ending: _Ending, segment: Segment | None, results: li
         for register in ending.tracked:
             entries[register].origin = (segment, register)
     owner = None if is_own else trace
-    for value, data in zip(ending.get_live(entries), results, strict=False):
-        value.data, value.trace = data, owner
+    for value, data in zip(ending.get_live(entries), results[ending.update_count :], strict=False):
+        value.data = data
+        value.trace = owner
+    if ending.update_count and is_own:
+        _commit_updates(trace, ending.get_updated(entries), results)
+
+
+def _commit_updates(trace: Trace, olds: tuple[Value, ...], results: list[Buffer]) -> None:
+    """A value that only its handle holds can change unseen, which saves making a new one for every weight and moment."""
+    if most_holders(olds) <= 1 and not any(map(_trace_of, olds)):
+        deque(map(setattr, olds, repeat("data"), results), 0)
+    else:
+        for handle, data in zip(trace.updates, results, strict=False):
+            handle._take(data)
 
 
 def _undo(trace: Trace, error: Exception) -> None:
     """Give written handles their old values back. The trace's other results raise the error when they are read."""
     entries = trace.entries
-    for first, replaced in trace.writes:
-        for new, old in zip(entries[first : first + len(replaced)], getter(replaced)(entries), strict=True):
-            if old.data is not None:
-                new.data, new.type, new.origin, new.trace = old.data, old.type, old.origin, None
+    for new, old in [(entries[new], entries[old]) for new, old in trace.writes]:
+        if old.data is not None:
+            new.data, new.type, new.origin, new.trace = old.data, old.type, old.origin, None
     trace.error = error.with_traceback(None)
 
 

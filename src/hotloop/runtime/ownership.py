@@ -1,62 +1,41 @@
 """Asks CPython's reference counts who still holds a value or a buffer.
 
-Each baseline is measured by the very code that later compares against it, since interpreters differ in how many
-references a call adds.
+The counting is done inside `map`, which is fast, and adds the same number of references in every version of Python.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from operator import attrgetter
 from sys import getrefcount
 from typing import Any
 
 import numpy as np
 
 from hotloop.backends.interface import Buffer
+from hotloop.compiler.placement import ALIGNMENT
 from hotloop.runtime.values import Value
 
+_data_of, _base_of = attrgetter("data"), attrgetter("base")
+_is_array = np.ndarray.__instancecheck__
 
-def _counts(values: tuple[Any, ...]) -> Iterable[int]:
-    return map(getrefcount, values)
-
-
-def _counts_of_input(value: Any) -> tuple[int, int, int]:
-    data = value.data
-    return getrefcount(value), getrefcount(data), 0 if data.base is None else getrefcount(data.base)
+(_TUPLE_AND_ONE_MORE,) = map(getrefcount, tuple(_probe := [object()]))
+"""The count of an item of a tuple that one other place refers to."""
 
 
-def _input_counts(entries: list[Any], registers: Sequence[int]) -> list[tuple[int, int, int]]:
-    return [_counts_of_input(entries[register]) for register in registers]
+def holders(values: tuple[Value, ...]) -> list[int]:
+    """For each value, how many places refer to it besides this tuple and its trace's entries."""
+    return [count - _TUPLE_AND_ONE_MORE for count in tuple(map(getrefcount, values))]
 
 
-def _baselines() -> tuple[int, tuple[int, int, int]]:
-    entries = [Value(None, np.empty(1)[:])]  # type: ignore[arg-type]
-    return max(_counts(tuple(entries))), _input_counts(entries, [0])[0]
+def most_holders(values: tuple[Value, ...]) -> int:
+    return max(map(getrefcount, values)) - _TUPLE_AND_ONE_MORE if values else 0
 
 
-_ONLY_IN_TRACE, _SOLE_OWNER = _baselines()
-_DISPOSABLE = (_SOLE_OWNER, (*_SOLE_OWNER[:2], 0))
-
-
-def any_held(values: tuple[Value, ...]) -> bool:
-    """Whether anything but their trace and this tuple refers to any of the values."""
-    return max(_counts(values), default=0) > _ONLY_IN_TRACE
-
-
-def held(values: tuple[Value, ...]) -> list[bool]:
-    return [count > _ONLY_IN_TRACE for count in _counts(values)]
-
-
-def unshared(inputs: dict[Value, int]) -> list[Value]:
-    """The inputs that only their trace refers to: by its entries, and by this dictionary."""
-    values = tuple(inputs)
-    counts = list(_counts(values))
-    return [value for value, count in zip(values, counts, strict=True) if count <= _ONLY_IN_TRACE + 1]
-
-
-def disposable(entries: list[Any], registers: Sequence[int]) -> list[bool]:
-    """For each input, whether only `entries` can reach its memory."""
-    return [counts in _DISPOSABLE for counts in _input_counts(entries, registers)]
+def own_their_memory(values: tuple[Value, ...]) -> bool:
+    """Whether no other value, and no NumPy array that users hold, shares the memory of any of these."""
+    buffers = tuple(map(_data_of, values))
+    bases = tuple(filter(_is_array, map(_base_of, buffers)))
+    return most_holders(buffers) == 0 and most_holders(bases) == 0
 
 
 def own_buffer(array: Any) -> Buffer:
@@ -64,5 +43,5 @@ def own_buffer(array: Any) -> Buffer:
     if array.__class__ is not np.ndarray:
         return np.array(array)
     base = array.base
-    is_tight = base is None or (base.__class__ is np.ndarray and base.nbytes == array.nbytes)
+    is_tight = base is None or (base.__class__ is np.ndarray and base.nbytes <= array.nbytes + ALIGNMENT)
     return array if is_tight and array.flags.c_contiguous and array.flags.writeable else np.array(array, order="C")

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import threading
-from typing import Any
+from typing import Any, Protocol
 
+from hotloop.backends.interface import Buffer
 from hotloop.runtime.forms import MEMOS
 from hotloop.runtime.tree import TREE
 from hotloop.runtime.values import Hook, Value
@@ -21,6 +22,11 @@ def checked_mode(name: str, source: str) -> str:
     if name not in MODES:
         raise ValueError(f"{source}: the mode must be one of {', '.join(map(repr, MODES))}, not {name!r}")
     return name
+
+
+class Updatable(Protocol):
+    def _take(self, data: Buffer) -> None:
+        """Move to a new value with these elements."""
 
 
 class Settings:
@@ -39,7 +45,7 @@ class Trace:
 
     __slots__ = (
         *("entries", "error", "hooks", "input_bytes", "inputs", "is_warm", "limit", "loop_site", "memo", "node"),
-        *("settings", "view_reads", "writes"),
+        *("settings", "updates", "view_cache", "view_reads", "writes"),
     )
 
     def __init__(self, settings: Settings) -> None:
@@ -53,8 +59,11 @@ class Trace:
         """From this register on, the recorder asks after each op whether to flush."""
         self.loop_site: object = None
         self.is_warm = False
-        self.writes: list[tuple[int, Any]] = []
-        """The first of some results, and the registers of the values that they replaced in their handles."""
+        self.writes: list[tuple[int, int]] = []
+        """The register of a result, and of the value that it replaced in its handle."""
+        self.updates: list[Updatable] = []
+        """The handle that each result of an update goes to."""
+        self.view_cache: dict[tuple[Any, ...], int] = {}
         self.view_reads: dict[int, object] = {}
         """Which view each register is a read of, for gradients with respect to a view."""
         self.hooks: dict[int, list[Hook]] = {}

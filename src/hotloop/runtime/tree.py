@@ -24,7 +24,7 @@ class Instruction(NamedTuple):
     first: int
     """Its results are in consecutive registers from this one."""
     like: tuple[int, ...] = ()
-    """For an instruction that differentiation made: per result, a register of the same type that holds a value."""
+    """For results that are not handed out as values: per result, a register of the same type that holds a value."""
 
 
 def getter(registers: Sequence[int]) -> Callable[[Any], tuple[Any, ...]]:
@@ -63,6 +63,15 @@ class Program:
         self.held = [register for node in path for register in node.held]
         self.released = _NOTHING.union(*[node.released for node in path if node.released])
         """The instructions, by first register, that a backward pass has used up."""
+        self.updated = {
+            x.first + n: register
+            for node in path
+            if not node.held
+            for x in node.instructions
+            if x.form.op.updates_operands
+            for n, register in enumerate(x.like)
+        }
+        """The results that an update hands back to its operands, with those operands."""
         self.visits = 0
         self.last_visit = 0
         self.derivations: dict[tuple[Any, ...], Any] = {}
@@ -96,6 +105,10 @@ class Program:
             if flows
         )
         return tuple(dict.fromkeys(r for r in tracked if r not in inner))
+
+    @cached_property
+    def get_boundaries(self) -> Callable[[Any], tuple[Any, ...]]:
+        return getter(self.boundaries)
 
     def is_tracked(self, register: int) -> bool:
         """Whether the register's history goes on inside this trace."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -25,7 +24,7 @@ class ValueType:
     A type also stands in for a value whose shape is needed and whose elements are not, hence `type` and `data`.
     """
 
-    __slots__ = ("__weakref__", "data", "dtype", "kind", "nbytes", "plain", "shape", "size", "tracked", "twin", "type")
+    __slots__ = ("data", "dtype", "kind", "nbytes", "plain", "shape", "size", "tracked", "twin", "type")
     twin: ValueType
     """The same type with `tracked` the other way."""
 
@@ -45,7 +44,9 @@ class ValueType:
         return repr(self.plain)
 
 
-_TYPES: weakref.WeakValueDictionary[tuple[DType, tuple[int, ...]], ValueType] = weakref.WeakValueDictionary()
+_MOST_TYPES = 1 << 15
+_TYPES: dict[tuple[DType, tuple[int, ...]], ValueType] = {}
+"""Forgetting these is safe: two equal types cost only a miss in the memo."""
 
 
 def value_type(dtype: DType, shape: tuple[int, ...]) -> ValueType:
@@ -56,6 +57,8 @@ def value_type(dtype: DType, shape: tuple[int, ...]) -> ValueType:
             raise ValueError(f"a tensor has at most {MOST_AXES} axes, not {len(shape)}")
         if math.prod(filter(None, shape)) * dtype.itemsize > MOST_BYTES:
             raise ValueError(f"shape {shape} is too large: a tensor holds at most 2**60 bytes")
+        if len(_TYPES) >= _MOST_TYPES:
+            _TYPES.clear()
         found.twin = ValueType(dtype, shape, True)
         found.twin.twin = _TYPES[dtype, shape] = found
     return found
@@ -95,5 +98,4 @@ class Leaf:
 
 
 Origin: TypeAlias = "Leaf | tuple[TapeNode, int]"
-Operand: TypeAlias = Value | float | tuple[int, ...]
 OperandType: TypeAlias = ValueType | tuple[int, ...]

@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 
 from hotloop.backends.cpu.elementwise import EMITTERS
-from hotloop.backends.cpu.executable import CpuExecutable
+from hotloop.backends.cpu.executable import CpuExecutable, aligned_empty
 from hotloop.backends.cpu.kernels import KernelStore
 from hotloop.backends.cpu.matmul_lowering import lower_as_reduction, lower_product
 from hotloop.backends.cpu.row_access import lower_put, lower_take
 from hotloop.backends.cpu.target import Target
+from hotloop.backends.reference.kernels import Array
 from hotloop.compiler.lowering import lower_elementwise, lower_reduction
 from hotloop.compiler.plan import Plan
 from hotloop.compiler.registry import Registry
@@ -40,3 +41,8 @@ class CpuBackend:
 
     def load(self, plan: Plan) -> CpuExecutable:
         return CpuExecutable(plan, self._store)
+
+    def copy(self, buffer: Array) -> Array:
+        result = aligned_empty(buffer.shape, buffer.dtype)
+        result[...] = buffer
+        return result

@@ -218,6 +218,10 @@ class Reg:
             return self
         return self.function.call(f"llvm.vector.reduce.or.{_mangled(bool_, self.lanes)}", [self], bool_)
 
+    def opaque(self) -> Reg:
+        """The same integer, hidden from LLVM's loop strength reduction, which is slow and undoes hand-made addressing."""
+        return self.function.assign(f'call i64 asm "", "=r,0"({self}) nounwind memory(none)', self.dtype)
+
     def as_pointer(self, dtype: DType) -> Pointer:
         return Pointer(self.function, self.function.assign(f"inttoptr {self} to ptr", int64).name, dtype)
 
@@ -428,7 +432,7 @@ class Function:
         with self.when(counter.get() < stop), self.repeat() as leave:
             index = counter.get()
             yield index
-            following = index + step
+            following = (index + step).opaque()
             counter.set(following)
             leave.when(following >= stop)
 

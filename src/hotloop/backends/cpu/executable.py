@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import struct
 import threading
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from hotloop.backends.cpu.kernels import KernelStore
 from hotloop.backends.cpu.pool import current_pool
 from hotloop.backends.cpu.runner_kernel import ARENA, MOST_POINTERS, SCRATCH
 from hotloop.backends.cpu.vectors import ENTRY
+from hotloop.backends.interface import Shapes
 from hotloop.backends.reference.kernels import KERNELS, Array
 from hotloop.compiler.placement import ALIGNMENT, Region
 from hotloop.compiler.plan import Plan
@@ -24,6 +26,12 @@ from hotloop.ir.sizes import Size, derived
 _KEPT_ARENA_BYTES, _SMALL_CALLS_BEFORE_SHRINKING = 64 << 20, 1000
 
 
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """NumPy aligns to 16 bytes, so every other vector would straddle two cache lines."""
+    memory = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % ALIGNMENT)
+
+
 class _Arena(threading.local):
     """The memory of a thread's intermediates. A large one goes once many calls in a row have needed much less."""
 
@@ -32,8 +40,7 @@ class _Arena(threading.local):
 
     def resize(self, size: int) -> None:
         self.size, self.memory, self.small_calls = 0, np.empty(0, np.uint8), 0
-        allocation = np.empty(size + ALIGNMENT, np.uint8)
-        self.memory = allocation[-allocation.ctypes.data % ALIGNMENT :]
+        self.memory = aligned_empty((size,), np.dtype(np.uint8))
         self.address: int = self.memory.ctypes.data
         self.size = size
 
@@ -127,32 +134,30 @@ class CpuExecutable:
             sum(step.work for step in launch.steps), sum(chain.chunk_count for chain in launch.chains), *words
         )
 
-    def bind(self, values: Sequence[int], output_shapes: Sequence[tuple[int, ...]]) -> _Bound:
+    def bind(self, values: Sequence[int], input_shapes: Shapes, output_shapes: Shapes) -> _Bound:
         table = self._template.copy()
         positions, sources = self._varying
         table[positions] = np.array(values, np.int64)[sources]
-        return _Bound(self, table, output_shapes)
+        return _Bound(self, table, input_shapes, output_shapes)
 
 
 class _Bound:
-    def __init__(self, executable: CpuExecutable, table: Array, output_shapes: Sequence[tuple[int, ...]]) -> None:
+    def __init__(self, executable: CpuExecutable, table: Array, input_shapes: Shapes, output_shapes: Shapes) -> None:
         self._executable, self._table = executable, table
         self._arena_bytes, self._scratch_bytes = int(table[0]), int(table[1])
         address = table.ctypes.data
         self._stretches = [(address + table.itemsize * start, host_step) for start, host_step in executable.stretches]
-        self._outputs = list(zip(executable.output_positions, output_shapes, strict=True))
-        self._fresh = [
-            (shape, block.dtype.numpy)
-            for block, (position, shape) in zip(executable.plan.outputs, self._outputs, strict=True)
-            if position >= len(executable.plan.inputs)
-        ]
+        outputs = list(zip(executable.output_positions, output_shapes, executable.plan.outputs, strict=True))
+        self._fresh_shapes = [shape for position, shape, _ in outputs if position >= len(input_shapes)]
+        self._fresh_dtypes = [block.dtype.numpy for position, _, block in outputs if position >= len(input_shapes)]
+        self._reshaped = [(n, shape) for n, shape, _ in outputs if n < len(input_shapes) and input_shapes[n] != shape]
 
     def __call__(self, inputs: list[Array], numbers: Sequence[float], outputs: list[Any]) -> None:
-        executable, pool, arena, empty = self._executable, current_pool(), _ARENA, np.empty
-        arrays = (*inputs, *[empty(shape, dtype) for shape, dtype in self._fresh])
-        results = [
-            x if (x := arrays[position]).shape == shape else x.reshape(shape) for position, shape in self._outputs
-        ]
+        executable, pool, arena = self._executable, current_pool(), _ARENA
+        for position, shape in self._reshaped:
+            inputs[position] = inputs[position].reshape(shape)
+        arrays = (*inputs, *map(np.empty, self._fresh_shapes, self._fresh_dtypes))
+        results = list(map(arrays.__getitem__, executable.output_positions))
         arena.reserve(self._arena_bytes + pool.size * self._scratch_bytes)
         executable.pack_numbers(arena.memory, 0, *numbers)
         COUNTERS.native_calls += len(self._stretches)

@@ -8,6 +8,7 @@ or again rows.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import cast
 
 from hotloop.backends.cpu.builder import Module, Operand, Pointer, Reg, Variable
 from hotloop.backends.cpu.elementwise import EMITTERS
@@ -68,15 +69,17 @@ class _Generator:
         return self.entry.sizes[(stream.number + 1) * (3 + self.kernel.outer_axes) + position]
 
     def pointer(self, stream: Stream, offset: Operand) -> Pointer:
-        base = self.bases[stream]
-        assert isinstance(base, Pointer)
-        return base + offset
+        return cast(Pointer, self.start(stream, offset))
 
-    def read(self, stream: Stream, offset: Operand, stride: Operand, lanes: Lanes) -> Reg:
-        base, dtype = self.bases[stream], self.dtypes[stream]
-        if isinstance(base, Pointer):
-            return lanes.load(base + offset, stride)
-        first = (base + offset).to(dtype)
+    def start(self, stream: Stream, offset: Operand) -> Pointer | Reg:
+        """The address of an element, or for a stream of offsets, the element itself."""
+        return self.bases[stream] + offset
+
+    def read(self, stream: Stream, start: Pointer | Reg, stride: Operand, lanes: Lanes) -> Reg:
+        if isinstance(start, Pointer):
+            return lanes.load(start, stride)
+        dtype = self.dtypes[stream]
+        first = start.to(dtype)
         if not isinstance(stride, Reg) and stride == 0:
             return first
         return self.function.vector(range(self.width), dtype) * self.function.index(stride).to(dtype) + first
@@ -84,7 +87,7 @@ class _Generator:
     def _uniform_leaf(self, number: int) -> Reg | None:
         value = self.values[number]
         if isinstance(value.source, Stream):
-            return self.read(value.source, 0, 0, Lanes(self.width, self.width))
+            return self.read(value.source, self.bases[value.source], 0, Lanes(self.width, self.width))
         if isinstance(value.source, str):
             return self.function.constant(
                 float(value.source) if value.dtype.is_float else int(value.source), value.dtype
@@ -183,7 +186,8 @@ class _Block:
             stream = self.values[number].source
             if not isinstance(stream, Stream):
                 return None
-            return self.generator.read(stream, self.offsets[stream], self.generator.row_strides[stream], self.rows)
+            start = self.generator.start(stream, self.offsets[stream])
+            return self.generator.read(stream, start, self.generator.row_strides[stream], self.rows)
 
         return self.generator.evaluate(number, self.per_row, leaf)
 
@@ -243,11 +247,12 @@ class _Block:
             self.offsets if row is None else {s: x + row * generator.row_strides[s] for s, x in self.offsets.items()}
         )
         lane_strides = generator.row_strides if row is None else generator.column_strides
+        starts = {s: generator.start(s, offset) for s, offset in origins.items()}
         accumulators = [_Accumulator(generator, self.values[n].source, self.values[n].dtype) for n in reductions]
 
         def body(column: Reg, lanes: Lanes) -> None:
             def offset(stream: Stream) -> Reg:
-                return origins[stream] + column * generator.column_strides[stream]
+                return column * generator.column_strides[stream]
 
             def stash(number: int) -> Pointer:
                 return self.stashes[number] + (column * width if row is None else row * self.padded_columns + column)
@@ -257,7 +262,7 @@ class _Block:
                 if number in self.stashed:
                     return stash(number).load(width)
                 return (
-                    generator.read(stream, offset(stream), lane_strides[stream], lanes)
+                    generator.read(stream, starts[stream] + offset(stream), lane_strides[stream], lanes)
                     if isinstance(stream, Stream)
                     else None
                 )
@@ -276,7 +281,7 @@ class _Block:
                     partial = generator.pointer(sink.stream, column)
                     partial.store(EMITTERS[sink.reduction.combine](partial.load(width), value.splat(width)))
                 else:
-                    lanes.store(generator.pointer(sink.stream, offset(sink.stream)), value, lane_strides[sink.stream])
+                    lanes.store(cast(Pointer, starts[sink.stream]) + offset(sink.stream), value, lane_strides[sink.stream])
 
         def run(start: Operand, stop: Operand) -> None:
             if row is None:

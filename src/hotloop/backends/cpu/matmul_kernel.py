@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from typing import Generic, NamedTuple, TypeVar
 
-from hotloop.backends.cpu.builder import Function, Module, Pointer, Reg, Variable
+from hotloop.backends.cpu.builder import Function, Module, Operand, Pointer, Reg, Variable
 from hotloop.backends.cpu.target import Target
 from hotloop.backends.cpu.vectors import Entry, Lanes, each_vector, transpose
 from hotloop.ir.dtypes import DType
@@ -14,9 +14,10 @@ T = TypeVar("T")
 
 DEPTH_BLOCK = 256
 """A panel of B this deep stays in the first-level cache while the rows of A pass by."""
-ROW_BLOCK = 64
+ROW_BLOCK = 128
 A_BLOCK_STRIDE = ROW_BLOCK + 16
 """Not a power of two, so that a packed block of A spreads over all cache sets."""
+_ROWS_AHEAD = 8
 
 
 class Tile(NamedTuple):
@@ -66,10 +67,13 @@ class ProductSizes(NamedTuple, Generic[T]):
     has_addend: T
     addend_row: T
     packs_a: T
+    packs_b: T
+    """Each panel is then copied just before its use, from a B whose columns are `b_column` apart."""
+    b_column: T
 
 
 class Product(NamedTuple):
-    """Its pointers are A, B, C, the addend and room for a block of A."""
+    """Its pointers are A, B, C, the addend and room for a panel of B followed by a block of A."""
 
     dtype: DType
 
@@ -77,77 +81,122 @@ class Product(NamedTuple):
         return "matmul"
 
 
-class _Block(NamedTuple):
-    """Some rows of A and one stretch of their depth, with where the results go."""
+class _Strip(NamedTuple, Generic[T]):
+    """Some rows of A against one panel of B. The pointers are at the first row, and a null addend is none."""
 
-    a: Pointer
-    a_row: Reg
-    a_depth: Reg
-    rows: Reg
-    depth: Reg
-    b_depth: Reg
-    c_row: Reg
-    has_addend: Reg
-    addend_row: Reg
+    a: T
+    b: T
+    c: T
+    addend: T
+    rows: T
+    depth: T
+    width: T
+    a_row: T
+    a_depth: T
+    b_depth: T
+    c_row: T
+    addend_row: T
 
 
-def _tile(
-    function: Function, block: _Block, first: Reg, shape: Tile, lanes: Lanes, b: Pointer, c: Pointer, addend: Pointer
-) -> None:
-    # Rows past the block's end repeat its last row, so they compute and store the same values again.
-    rows = [first, *((first + row).minimum(block.rows - 1) for row in range(1, shape.rows))]
-    columns = [vector * shape.lanes for vector in range(shape.vectors)]
-    zero = function.constant(0, c.dtype, shape.lanes)
-    sums = [[Variable(zero) for _ in columns] for _ in rows]
-    a_rows = [block.a + row * block.a_row for row in rows]
-    a_offset, b_offset = function.variable(0), function.variable(0)
-    b_end = block.depth * block.b_depth
-    with function.repeat() as leave:
-        a_at, b_at = a_offset.get(), b_offset.get()
-        b_row = [lanes.load(b + b_at + column) for column in columns]
-        for a_row, row_sums in zip(a_rows, sums, strict=True):
-            element = a_row[a_at].splat(shape.lanes)
-            for vector, total in zip(b_row, row_sums, strict=True):
-                total.set(element.fma(vector, total.get()))
-        a_offset.set(a_at + block.a_depth)
-        b_offset.set(b_next := b_at + block.b_depth)
-        leave.when(b_next.eq(b_end))
-    with function.when(block.has_addend):
+def _strip_function(module: Module, dtype: DType, tile: Tile) -> Function:
+    """Covers a strip with tiles. A tile one vector wide is masked to the strip's width."""
+    function = module.function(f"tiles_{tile.rows}x{tile.vectors}", len(_Strip._fields), exported=False)
+    strip = _Strip(*function.parameters)
+    a, b, c, addend = (address.as_pointer(dtype) for address in strip[:4])
+    lanes = Lanes.first(function, tile.lanes, strip.width) if tile.vectors == 1 else Lanes(tile.lanes, tile.lanes)
+    columns = [vector * tile.lanes for vector in range(tile.vectors)]
+    b_end, b_step = (b + strip.depth * strip.b_depth).address(), strip.b_depth * dtype.itemsize
+    with function.loop(0, strip.rows, tile.rows) as first:
+        # Rows past the strip's end repeat its last row, so they compute and store the same values again.
+        rows = [first, *((first + row).minimum(strip.rows - 1) for row in range(1, tile.rows))]
+        a_rows = [(a + row * strip.a_row).address().opaque().as_pointer(dtype) for row in rows]
+        sums = [[Variable(function.constant(0, dtype, tile.lanes)) for _ in columns] for _ in a_rows]
+        a_offset, b_address = function.variable(0), function.variable(strip.b)
+        with function.repeat() as leave:
+            a_at, b_at = a_offset.get(), b_address.get()
+            b_row = [lanes.load(b_at.as_pointer(dtype) + column) for column in columns]
+            for a_row, row_sums in zip(a_rows, sums, strict=True):
+                element = a_row[a_at].splat(tile.lanes)
+                for vector, total in zip(b_row, row_sums, strict=True):
+                    total.set(element.fma(vector, total.get()))
+            a_offset.set((a_at + strip.a_depth).opaque())
+            b_address.set(b_next := (b_at + b_step).opaque())
+            leave.when(b_next.eq(b_end))
+        with function.when(strip.addend.ne(0)):
+            for row, row_sums in zip(rows, sums, strict=True):
+                for column, total in zip(columns, row_sums, strict=True):
+                    total.set(total.get() + lanes.load(addend + row * strip.addend_row + column))
         for row, row_sums in zip(rows, sums, strict=True):
             for column, total in zip(columns, row_sums, strict=True):
-                total.set(total.get() + lanes.load(addend + row * block.addend_row + column))
-    for row, row_sums in zip(rows, sums, strict=True):
-        for column, total in zip(columns, row_sums, strict=True):
-            lanes.store(c + row * block.c_row + column, total.get())
+                lanes.store(c + row * strip.c_row + column, total.get())
+    return function
 
 
-def _panel(function: Function, block: _Block, tile: Tile, width: Reg, b: Pointer, c: Pointer, addend: Pointer) -> None:
-    whole = Lanes(tile.lanes, tile.lanes)
-    short = Tile(4, tile.vectors, tile.lanes)
-    with function.when(width >= tile.columns):
+def _panel_function(module: Module, dtype: DType, tile: Tile) -> Function:
+    short_rows = 4
+    tall, short, narrow = (
+        _strip_function(module, dtype, shape)
+        for shape in (tile, tile._replace(rows=short_rows), Tile(8, 1, tile.lanes))
+    )
+    function = module.function("panel", len(_Strip._fields), exported=False)
+    strip = _Strip(*function.parameters)
+
+    def moved(rows: Operand, columns: Operand) -> _Strip[Reg]:
+        addend = strip.addend + (strip.addend_row * rows + columns) * dtype.itemsize
+        return strip._replace(
+            a=strip.a + strip.a_row * rows * dtype.itemsize,
+            b=strip.b + columns * dtype.itemsize,
+            c=strip.c + (strip.c_row * rows + columns) * dtype.itemsize,
+            addend=strip.addend.eq(0).select(0, addend),
+        )
+
+    with function.when(strip.width >= tile.columns):
         # Tall tiles, leaving a remainder that short ones cover with the least waste.
-        tall = block.rows // tile.rows
-        left = block.rows - tall * tile.rows
-        borrows = (tall > 0) & (left > 0) & (left + tile.rows <= 2 * short.rows)
-        tall_end = (tall - borrows.to(tall.dtype) + (left > short.rows).to(tall.dtype)) * tile.rows
-        with function.loop(0, tall_end, tile.rows) as row:
-            _tile(function, block, row, tile, whole, b, c, addend)
-        with function.loop(tall_end, block.rows, short.rows) as row:
-            _tile(function, block, row, short, whole, b, c, addend)
-    with function.when(width < tile.columns), function.loop(0, width, tile.lanes) as column:
-        lanes = Lanes.first(function, tile.lanes, (width - column).minimum(tile.lanes))
-        with function.loop(0, block.rows, 8) as row:
-            _tile(function, block, row, Tile(8, 1, tile.lanes), lanes, b + column, c + column, addend + column)
+        count, left = strip.rows // tile.rows, strip.rows % tile.rows
+        borrows = (count > 0) & (left > 0) & (left + tile.rows <= 2 * short_rows)
+        tall_rows = (left > short_rows).select(strip.rows, (count - borrows.to(count.dtype)) * tile.rows)
+        function.invoke(tall, *strip._replace(rows=tall_rows))
+        function.invoke(short, *moved(tall_rows, 0)._replace(rows=strip.rows - tall_rows))
+        function.give()
+    with function.loop(0, strip.width, tile.lanes) as column:
+        function.invoke(narrow, *moved(0, column)._replace(width=(strip.width - column).minimum(tile.lanes)))
+    return function
 
 
-def _pick(condition: Reg, if_true: Pointer, if_false: Pointer) -> Pointer:
-    return condition.select(if_true.address(), if_false.address()).as_pointer(if_true.dtype)
+def _copy_row(source: Pointer, target: Pointer, length: Reg, width: int, ahead: Reg) -> None:
+    """The target has room for whole vectors. The hardware doesn't foresee rows far apart, so a later one is asked for."""
+
+    def copy(column: Reg, lanes: Lanes) -> None:
+        (source + column + ahead).prefetch()
+        (target + column).store(lanes.load(source + column))
+
+    each_vector(source.function, 0, length, width, copy)
+
+
+def _pack_function(module: Module, dtype: DType, tile: Tile) -> Function:
+    """Copies a panel, one of whose strides is 1, to rows one tile wide. The target's depth is padded to whole vectors."""
+    function = module.function("pack_panel", 6, exported=False)
+    _, depth_stride, column_stride, depth, width, _ = function.parameters
+    source, target = function.parameters[0].as_pointer(dtype), function.parameters[5].as_pointer(dtype)
+    with function.when(column_stride.eq(1)), function.loop(0, depth) as level:
+        _copy_row(source + level * depth_stride, target + level * tile.columns, width, tile.lanes, depth_stride * _ROWS_AHEAD)
+    with function.when(column_stride.ne(1)), function.loop(0, width, tile.lanes) as column:
+        lines = [source + (column + lane).minimum(width - 1) * column_stride for lane in range(tile.lanes)]
+
+        def copy_square(level: Reg, lanes: Lanes) -> None:
+            for step, vector in enumerate(transpose([lanes.load(line + level) for line in lines])):
+                (target + (level * tile.columns + column) + step * tile.columns).store(vector)
+
+        each_vector(function, 0, depth, tile.lanes, copy_square)
+    return function
 
 
 def generate_product(kernel: Product, module: Module) -> None:
     entry, tile = Entry(module), Tile.of(module.target, kernel.dtype)
     function = entry.function
+    multiply_panel, pack_panel = _panel_function(module, kernel.dtype, tile), _pack_function(module, kernel.dtype, tile)
     a, b, c, addend, room = (entry.pointer(position, kernel.dtype) for position in range(5))
+    b_room, room = room, room + DEPTH_BLOCK * tile.columns
     sizes = ProductSizes(*(entry.sizes[position] for position in range(len(ProductSizes._fields))))
 
     def extent(split: Split, whole: Reg, scale: int = 1) -> tuple[Reg, Reg]:
@@ -157,7 +206,9 @@ def generate_product(kernel: Product, module: Module) -> None:
     first_row, end_row = extent(Split.ROWS, sizes.batches * sizes.rows)
     first_depth, end_depth = extent(Split.DEPTH, sizes.depth)
     first_column, end_column = extent(Split.PANELS, sizes.columns, tile.columns)
-    following, packs_a = function.variable(first_row), sizes.packs_a.ne(0)
+    following, packs_a, packs_b = function.variable(first_row), sizes.packs_a.ne(0), sizes.packs_b.ne(0)
+    # A transposed A takes a cache line per level, as B does, and the two have to fit together.
+    depth_block = sizes.a_depth.eq(1).select(DEPTH_BLOCK, DEPTH_BLOCK // 2)
     with function.repeat() as leave:
         start = following.get()
         batch, row = start // sizes.rows, start % sizes.rows
@@ -165,29 +216,34 @@ def generate_product(kernel: Product, module: Module) -> None:
         rows = (end_row - start).minimum(sizes.rows - row).minimum(ROW_BLOCK)
         a_rows = a + (outer * sizes.a_outer_batch + inner * sizes.a_inner_batch + row * sizes.a_row)
         b_matrix, c_rows = b + (outer * sizes.b_outer_batch + inner * sizes.b_inner_batch), c + start * sizes.columns
-        with function.loop(first_depth, end_depth, DEPTH_BLOCK) as level:
-            depth, a_block = (end_depth - level).minimum(DEPTH_BLOCK), a_rows + level * sizes.a_depth
+        with function.loop(first_depth, end_depth, depth_block) as level:
+            depth, a_block = (end_depth - level).minimum(depth_block), a_rows + level * sizes.a_depth
             with function.when(packs_a), function.loop(0, depth) as step:
                 source, target = a_block + step * sizes.a_depth, room + step * A_BLOCK_STRIDE
-                each_vector(
-                    function, 0, rows, tile.lanes, lambda at, lanes: (target + at).store(lanes.load(source + at))
-                )
+                _copy_row(source, target, rows, tile.lanes, sizes.a_depth * _ROWS_AHEAD)
             is_first = level.eq(first_depth)
-            block = _Block(
-                _pick(packs_a, room, a_block),
-                sizes.a_row,
-                packs_a.select(A_BLOCK_STRIDE, sizes.a_depth),
-                rows,
-                depth,
-                sizes.b_depth,
-                sizes.columns,
-                ~is_first | sizes.has_addend.ne(0),
-                is_first.select(sizes.addend_row, sizes.columns),
-            )
-            so_far = _pick(is_first, addend + start * sizes.addend_row, c_rows)
+            given = sizes.has_addend.ne(0).select((addend + start * sizes.addend_row).address(), 0)
+            so_far = is_first.select(given, c_rows.address())
             with function.loop(first_column, end_column, tile.columns) as column:
                 panel = b_matrix + (column // tile.columns * sizes.b_panel + level * sizes.b_depth)
-                _panel(function, block, tile, end_column - column, panel, c_rows + column, so_far + column)
+                width = (end_column - column).minimum(tile.columns)
+                with function.when(packs_b):
+                    function.invoke(pack_panel, panel, sizes.b_depth, sizes.b_column, depth, width, b_room)
+                strip = _Strip[Operand](
+                    a=packs_a.select(room.address(), a_block.address()),
+                    b=packs_b.select(b_room.address(), panel.address()),
+                    c=(c_rows + column).address(),
+                    addend=so_far.eq(0).select(0, so_far + column * kernel.dtype.itemsize),
+                    rows=rows,
+                    depth=depth,
+                    width=width,
+                    a_row=sizes.a_row,
+                    a_depth=packs_a.select(A_BLOCK_STRIDE, sizes.a_depth),
+                    b_depth=packs_b.select(tile.columns, sizes.b_depth),
+                    c_row=sizes.columns,
+                    addend_row=is_first.select(sizes.addend_row, sizes.columns),
+                )
+                function.invoke(multiply_panel, *strip)
         following.set(start + rows)
         leave.when(start + rows >= end_row)
 
@@ -195,53 +251,30 @@ def generate_product(kernel: Product, module: Module) -> None:
 class PackSizes(NamedTuple, Generic[T]):
     columns: T
     depth: T
-    stride: T
-    """Of the source, along its axis that isn't contiguous."""
+    depth_stride: T
+    column_stride: T
     panel: T
-    panels: T
-    inner_batches: T
-    outer_batch: T
-    inner_batch: T
 
 
 class Pack(NamedTuple):
-    """Copies B into panels one tile wide. Its rows are B's rows, or if it transposes, the panels of all batches."""
+    """Copies all of a matrix B into panels. Its range is B's rows if those are contiguous, and otherwise the panels."""
 
     dtype: DType
-    transposes: bool
 
     def __str__(self) -> str:
-        return "pack transposed" if self.transposes else "pack"
+        return "pack"
 
 
 def generate_pack(kernel: Pack, module: Module) -> None:
     entry, tile = Entry(module), Tile.of(module.target, kernel.dtype)
-    function, width = entry.function, tile.lanes
     source, packed = entry.pointer(0, kernel.dtype), entry.pointer(1, kernel.dtype)
     sizes = PackSizes(*(entry.sizes[position] for position in range(len(PackSizes._fields))))
-    with function.loop(entry.begin, entry.end) as row:
-        if not kernel.transposes:
-
-            def copy(column: Reg, lanes: Lanes) -> None:
-                target = packed + (
-                    column // tile.columns * sizes.panel + row * tile.columns + (column & (tile.columns - 1))
-                )
-                target.store(lanes.load(source + row * sizes.stride + column))
-
-            each_vector(function, 0, sizes.columns, width, copy)
-            return
-        batch, first = row // sizes.panels, row % sizes.panels * tile.columns
-        matrix = source + (
-            batch // sizes.inner_batches * sizes.outer_batch + batch % sizes.inner_batches * sizes.inner_batch
-        )
-        with function.loop(0, (sizes.columns - first).minimum(tile.columns), width) as column:
-            lines = [
-                matrix + (first + column + lane).minimum(sizes.columns - 1) * sizes.stride for lane in range(width)
-            ]
-
-            def copy_square(level: Reg, lanes: Lanes) -> None:
-                target = packed + (row * sizes.panel + level * tile.columns + column)
-                for step, vector in enumerate(transpose([lanes.load(line + level) for line in lines])):
-                    (target + step * tile.columns).store(vector)
-
-            each_vector(function, 0, sizes.depth, width, copy_square)
+    pack_panel = _pack_function(module, kernel.dtype, tile)
+    by_rows = sizes.column_stride.eq(1)
+    top, bottom = by_rows.select(entry.begin, 0), by_rows.select(entry.end, sizes.depth)
+    left, right = by_rows.select(0, entry.begin * tile.columns), by_rows.select(sizes.columns, entry.end * tile.columns)
+    with entry.function.loop(left, right, tile.columns) as column:
+        corner = source + (top * sizes.depth_stride + column * sizes.column_stride)
+        target = packed + (column // tile.columns * sizes.panel + top * tile.columns)
+        width = (sizes.columns - column).minimum(tile.columns)
+        entry.function.invoke(pack_panel, corner, sizes.depth_stride, sizes.column_stride, bottom - top, width, target)

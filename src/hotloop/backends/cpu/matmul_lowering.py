@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from hotloop.backends.cpu.matmul_kernel import (
     A_BLOCK_STRIDE,
-    DEPTH_BLOCK,
+    DEPTH_BLOCK, ROW_BLOCK,
     Pack,
     PackSizes,
     Product,
@@ -16,7 +16,7 @@ from hotloop.backends.cpu.matmul_kernel import (
 )
 from hotloop.backends.cpu.target import Target
 from hotloop.compiler.lowering import Lowering
-from hotloop.compiler.memory import Block, Dims, Role, View, collapse, row_major, strides_for
+from hotloop.compiler.memory import Block, Dims, Role, View, collapse, strides_for
 from hotloop.compiler.tasks import Step, Use, local_units
 from hotloop.ir.elementwise import add, multiply
 from hotloop.ir.graph import Node
@@ -26,7 +26,9 @@ from hotloop.ir.sizes import Shape, Size, Symbol, ceil_div, derived, hint, produ
 _LARGEST_PARTIAL = 4096
 """A result up to this size is computed once per chunk of the depth, if that is long, and the results are summed."""
 _CACHED_BYTES = 96 << 10
-"""An operand up to this size is read where it lies, whatever its strides."""
+"""An operand up to this size stays in the second-level cache."""
+_DENSE_ELEMENTS = 16 << 10
+_FEW_ROWS = 32
 _COPY_WORK = 6
 
 
@@ -66,27 +68,22 @@ def _bytes(x: View) -> int:
     return hint(x.shape[-1]) * hint(x.shape[-2]) * x.dtype.itemsize
 
 
+def _is_crowded(depth_axis: tuple[Size, Size], tile: Tile) -> bool:
+    """Whether going down the depth would crowd a few sets of the first-level cache."""
+    depth, stride = map(hint, depth_axis)
+    return stride > 2 * tile.columns and stride * depth >= _DENSE_ELEMENTS
+
+
 def _packed(lowering: Lowering, b: View, tile: Tile) -> tuple[View, Size]:
     """B in panels, as a view that is right for the first panel, and the distance between panels."""
-    (depth, columns), (depth_stride, column_stride) = b.shape[-2:], b.strides[-2:]
-    panels = derived(ceil_div, columns, tile.columns)
-    panel = (round_up(depth, tile.lanes) + 1) * tile.columns
+    depth, columns = b.shape[-2:]
+    panels, panel = derived(ceil_div, columns, tile.columns), (round_up(depth, tile.lanes) + 1) * tile.columns
     if b not in lowering.shared:
-        batch = b.shape[:-2]
-        block = Block(b.dtype, product(batch) * panels * panel)
-        (outer, inner), *_ = _batch_axes(b) or ()
-        transposes = column_stride != 1
-        stride = column_stride if transposes else depth_stride
-        sizes = PackSizes(columns, depth, stride, panel, panels, inner[0], outer[1], inner[1])
-        if transposes:
-            rows = product(batch) * panels
-            uses = [Use(b.block, b.offset, units=local_units(b.block, (outer, inner))), Use(block, 0, True, rows)]
-        else:
-            rows = depth
-            uses = [Use(b.block, b.offset, units=local_units(b.block, b.dims[-2:-1])), Use(block, 0, True)]
-        lowering.tasks.append(Step(Pack(b.dtype, transposes), uses, list(sizes), rows, b.size * _COPY_WORK))
-        strides = (*(n * panels * panel for n in row_major(batch)), tile.columns, 1)
-        lowering.shared[b] = View(block, b.shape, strides)
+        block, by_rows = Block(b.dtype, panels * panel), b.strides[-1] == 1
+        uses = [Use(b.block, b.offset, units=local_units(b.block, b.dims[-2:-1]) if by_rows else None), Use(block, 0, True)]
+        sizes = list(PackSizes(columns, depth, *b.strides[-2:], panel))
+        lowering.tasks.append(Step(Pack(b.dtype), uses, sizes, depth if by_rows else panels, depth * columns * _COPY_WORK))
+        lowering.shared[b] = View(block, b.shape, (*b.strides[:-2], tile.columns, 1))
     return lowering.shared[b], panel
 
 
@@ -103,42 +100,45 @@ def lower_product(target: Target, lowering: Lowering, node: Node, operands: Sequ
         a, b = lowering.whole(a), lowering.whole(b)
 
     split = Split.ROWS
-    if batches == 1 and hint(rows) * hint(columns) <= _LARGEST_PARTIAL and hint(depth) > 2 * max(hint(rows), 64):
+    # A product without operand nodes is a stacked sum, whose kernels must not depend on its depth.
+    is_small = hint(rows) * hint(columns) <= _LARGEST_PARTIAL and hint(depth) > 2 * max(hint(rows), 64)
+    if batches == 1 and is_small and a.strides[-1] != 1 and node.operands:
         split = Split.DEPTH
-    elif batches == 1 and hint(rows) <= 32 and _bytes(b) > 4 * _CACHED_BYTES:
+    elif batches == 1 and hint(rows) <= _FEW_ROWS and _bytes(b) > 4 * _CACHED_BYTES:
         split = Split.PANELS
-    b_panel: Size = tile.columns
-    if b.strides[-1] != 1 or (split is Split.ROWS and batches == 1 and hint(rows) > 32 and _bytes(b) > _CACHED_BYTES):
+    # B is packed once if many rows or several products will read it, and otherwise a panel at a time, by each reader.
+    is_shared = bool(node.operands) and lowering.uses[node.operands[1]] > 2
+    is_scattered = b.strides[-1] != 1 or (_is_crowded(b.dims[-2], tile) and (hint(rows) >= _FEW_ROWS or is_shared))
+    has_many_readers = is_shared or hint(rows) > ROW_BLOCK or _bytes(b) > 4 * _CACHED_BYTES
+    b_panel = tile.columns * b.strides[-1]
+    if is_scattered and has_many_readers and batches == 1 and split is Split.ROWS:
         b, b_panel = _packed(lowering, b, tile)
+        is_scattered = False
     (a_outer, a_inner), (b_outer, b_inner) = _batch_axes(a, b) or ()
 
     flat_addend = addend[0].reshaped((batches * rows, columns)) if addend and split is not Split.DEPTH else None
     if flat_addend is not None and (flat_addend.strides[1] != 1 or not flat_addend.block.in_memory):
         flat_addend = None
-    packs_a = (
-        a.strides[-2] == 1
-        and split is not Split.DEPTH
-        and _bytes(a) > _CACHED_BYTES
-        and hint(columns) > 2 * tile.columns
-    )
+    packs_a = a.strides[-2] == 1 and _is_crowded(a.dims[-1], tile) and hint(columns) > tile.columns
     sizes = ProductSizes[Size](
         *(split, rows, columns, depth, batches, a_inner[0]),
         *(a.strides[-2], a.strides[-1], a_outer[1], a_inner[1]),
         *(b.strides[-2], b_panel, b_outer[1], b_inner[1]),
         *(int(flat_addend is not None), flat_addend.strides[0] if flat_addend else 0, int(packs_a)),
+        *(int(is_scattered), b.strides[-1]),
     )
     result = View.of(Block(node.dtype, product(shape)), shape)
-    room = Use(Block(node.dtype, A_BLOCK_STRIDE * DEPTH_BLOCK * packs_a, Role.SCRATCH))
-    step = Step(Product(node.dtype), [], list(sizes), batches * rows, result.size * depth, granule=8, fewest_rows=16)
+    room = Use(Block(node.dtype, (tile.columns + A_BLOCK_STRIDE * packs_a) * DEPTH_BLOCK, Role.SCRATCH))
+    step = Step(Product(node.dtype), [], list(sizes), batches * rows, result.size * depth, granule=8, fewest_rows=8)
     lowering.tasks.append(step)
 
     if split is Split.DEPTH:
         chunks = Symbol(16)
         partials = Block(node.dtype, chunks.size * result.size)
         a_use = Use(a.block, a.offset, units=local_units(a.block, a.dims[-1:]))
-        b_use = Use(b.block, b.offset, units=local_units(b.block, b.dims[-2:-1]) if b_panel == tile.columns else None)
+        b_use = Use(b.block, b.offset, units=local_units(b.block, b.dims[-2:-1]))
         step.uses = [a_use, b_use, Use(partials, writes=True, per_chunk=result.size), room, room]
-        step.rows, step.fewest_rows, step.chunks = depth, 64, [chunks]
+        step.rows, step.fewest_rows, step.preferred_rows, step.chunks = depth, 32, 64, [chunks]
         return _with_addend(lowering, lowering.finish(sum_, partials, chunks, result.size, shape), addend)
 
     def use(x: View, row_dims: Dims, writes: bool = False) -> Use:
@@ -147,8 +147,8 @@ def lower_product(target: Target, lowering: Lowering, node: Node, operands: Sequ
     step.uses = [use(a, a.dims[:-1]), use(b, b.dims[:-2]), use(result, result.dims[:-1], True), room, room]
     if split is Split.PANELS:
         step.rows, step.granule, step.fewest_rows = derived(ceil_div, columns, tile.columns), 1, 1
-    elif _bytes(b) > _CACHED_BYTES:
-        step.fewest_rows = 32 if hint(rows) < 256 else 64
+    else:
+        step.preferred_rows = ROW_BLOCK if is_scattered else 64 if _bytes(b) > _CACHED_BYTES else _FEW_ROWS
     if flat_addend is None:
         return _with_addend(lowering, result, addend)
     step.uses[3] = use(flat_addend, flat_addend.dims[:1])

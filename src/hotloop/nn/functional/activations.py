@@ -14,7 +14,7 @@ from hotloop.ir.graph import Var, composite
 from hotloop.ir.random import unit_uniform
 from hotloop.ir.types import Type
 from hotloop.random import reserve
-from hotloop.runtime.recorder import record, record_binary, record_unary
+from hotloop.runtime.recorder import record, record_unary
 
 
 def _same_type(x: Type) -> Type:
@@ -39,7 +39,7 @@ def _leaky_relu(x: Var, slope: Var) -> Var:
 
 
 def leaky_relu(input: Tensor, negative_slope: float = 0.01) -> Tensor:
-    return wrap(record_binary(_leaky_relu, value_of(input), float(negative_slope)))
+    return wrap(record(_leaky_relu, (value_of(input), float(negative_slope))))
 
 
 @composite(float_type)
@@ -49,7 +49,7 @@ def _elu(x: Var, alpha: Var) -> Var:
 
 
 def elu(input: Tensor, alpha: float = 1.0) -> Tensor:
-    return wrap(record_binary(_elu, value_of(input), float(alpha)))
+    return wrap(record(_elu, (value_of(input), float(alpha))))
 
 
 def _normal_cdf(x: Var) -> Var:

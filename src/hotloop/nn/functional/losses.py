@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 
 from hotloop.arrays.conversion import asarray, value_of
-from hotloop.arrays.indexing import checked_indices
+from hotloop.arrays.indexing import are_below, checked_indices
 from hotloop.arrays.tensor import Tensor, wrap
 from hotloop.ir.composites import float_type, log_softmax, mean, positions, widened
 from hotloop.ir.dtypes import int32, int64
@@ -79,6 +79,7 @@ def _class_loss_type(
     reduction: str,
     normalizes: bool,
     smooths: bool,
+    ignores: bool,
 ) -> Type:
     check_one_float_type(x, *weight)
     axis = _class_axis(x.shape)
@@ -94,7 +95,7 @@ def _class_loss_type(
 
 @composite(_class_loss_type)
 def _cross_entropy(
-    x: Var, target: Var, ignored: Var, smoothing: Var, *weight: Var, reduction: str, normalizes: bool, smooths: bool
+    x: Var, target: Var, ignored: Var, smoothing: Var, *weight: Var, reduction: str, normalizes: bool, smooths: bool, ignores: bool
 ) -> Var:
     axis = _class_axis(x.shape)
     scores = log_softmax(widened(x), axis=axis) if normalizes else widened(x)
@@ -109,6 +110,8 @@ def _cross_entropy(
     picked = sum_(where(equal(classes, labels), scores, 0), axis=axis, keepdims=False)
     if smooths:
         picked = picked * (1 - smoothing) + mean(scores, axis=axis, keepdims=False) * smoothing
+    if not ignores and not weight:
+        return astype(_reduce(-picked, reduction), dtype=x.dtype)
     counts = not_equal(astype(target, dtype=int64), ignored)
     losses = where(counts, -picked, 0)
     if reduction != "mean":
@@ -130,11 +133,14 @@ def _class_loss(
         raise ValueError(f"{name}: the input needs an axis of classes")
     if not 0 <= smoothing <= 1:
         raise ValueError(f"{name}: label_smoothing must be from 0 to 1, not {smoothing}")
-    are_shares = normalizes and target.dtype.is_float
-    labels = value_of(target) if are_shares else checked_indices(target, 0, shape[_class_axis(shape)], name, ignored)
+    classes = shape[_class_axis(shape)]
+    # With no label to ignore, the gradient doesn't have to wait for a count of the others.
+    ignores = 0 <= ignored < classes or not are_below(target, classes)
+    is_checked = not ignores or (normalizes and target.dtype.is_float)
+    labels = value_of(target) if is_checked else checked_indices(target, 0, classes, name, ignored)
     weights = () if weight is None else (value_of(weight),)
     return wrap(
-        record(_cross_entropy, (x, labels, ignored, float(smoothing), *weights), (reduction, normalizes, smoothing > 0))
+        record(_cross_entropy, (x, labels, ignored, float(smoothing), *weights), (reduction, normalizes, smoothing > 0, ignores))
     )
 
 

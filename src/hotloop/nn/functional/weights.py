@@ -43,9 +43,7 @@ def _linear(x: Var, weight: Var, *bias: Var) -> Var:
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if bias is None:
-        return wrap(record(_linear, (value_of(input), value_of(weight))))
-    return wrap(record(_linear, (value_of(input), value_of(weight), value_of(bias))))
+    return wrap(record(_linear, (value_of(input), value_of(weight)) if bias is None else (value_of(input), value_of(weight), value_of(bias))))
 
 
 def _embedding_type(weight: Type, indices: Type, *padding: Type) -> Type:
