@@ -59,8 +59,8 @@ def _items(nested: Any) -> list[Any]:
 
 def asarray(obj: Any, /, *, dtype: DType | None = None, device: str | None = None, copy: bool | None = None) -> Tensor:
     """Data from NumPy is copied and keeps its dtype. Python numbers become float32, int64 or bool."""
-    if obj.__class__ is np.ndarray and dtype is None and device is None and copy is None and obj.dtype in FROM_NUMPY:
-        return adopt(obj.copy())
+    if obj.__class__ is np.ndarray and dtype is device is copy is None and (found := FROM_NUMPY.get(obj.dtype)):
+        return wrap(Value(value_type(found, obj.shape), obj.copy()))
     check_device(device)
     wanted = None if dtype is None else as_dtype(dtype)
     if copy is False and not (isinstance(obj, Tensor) and wanted in (None, obj.dtype)):

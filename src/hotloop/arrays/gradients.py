@@ -15,7 +15,7 @@ from hotloop.runtime.backward import Target, backward, is_inside
 from hotloop.runtime.control import enable_grad, no_grad
 from hotloop.runtime.flush import compute, flush
 from hotloop.runtime.recorder import record_binary, record_unary
-from hotloop.runtime.trace import THREAD, set_grad_enabled
+from hotloop.runtime.trace import THREAD
 from hotloop.runtime.values import Hook, Leaf, Value
 
 
@@ -86,16 +86,18 @@ def differentiate(
     retain_graph: bool | None,
     create_graph: bool,
 ) -> dict[Any, Value]:
-    # Views are read here, and must be tracked even if the caller has turned gradients off.
-    previous = set_grad_enabled(True)
-    try:
-        roots = [output._value or output._read() for output in outputs]
-        seeds = [_seed(root, cotangent) for root, cotangent in zip(roots, cotangents, strict=True)]
-    finally:
-        set_grad_enabled(previous)
+    roots, seeds = [], []
+    for output, cotangent in zip(outputs, cotangents):
+        roots.append(output._value or _tracked_read(output))
+        seeds.append(_seed(roots[-1], cotangent))
     return backward(
         roots, seeds, targets, bool(create_graph), bool(create_graph if retain_graph is None else retain_graph)
     )
+
+
+@enable_grad()
+def _tracked_read(view: Tensor) -> Value:
+    return view._read()
 
 
 def _seed(root: Value, cotangent: Tensor | None) -> Value | None:

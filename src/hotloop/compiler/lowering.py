@@ -28,8 +28,10 @@ _FEWEST_ROWS_FOR_PARTIALS = 32
 class Lowering:
     """The tasks emitted so far, and the means to emit more."""
 
-    def __init__(self, registry: Registry, uses: Counter[Node]) -> None:
-        self.registry, self.uses = registry, uses
+    def __init__(self, registry: Registry, nodes: Sequence[Node]) -> None:
+        self.registry = registry
+        self.right_operands = Counter(node.operands[1] for node in nodes if node.op is matrix_product)
+        """How many matrix products each node is the second operand of."""
         self.tasks: list[Task] = []
         self.guard_messages: list[str] = []
         self.shared: dict[object, View] = {}
@@ -208,7 +210,7 @@ def lower(outputs: Sequence[Node], effects: Sequence[Node], registry: Registry) 
     nodes = list(dict.fromkeys(checks + reachable(outputs)))
     uses = Counter(itertools.chain(outputs, *[node.operands for node in nodes]))
     sums = find_sums(nodes, uses)
-    lowering = Lowering(registry, uses)
+    lowering = Lowering(registry, nodes)
     views: dict[Node, View] = {}
     for node in nodes:
         if node in sums.skipped:

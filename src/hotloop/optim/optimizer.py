@@ -4,27 +4,20 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import compress, repeat
-from operator import attrgetter, is_not
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from hotloop.arrays.conversion import adopt, asarray, value_of
+from hotloop.arrays.conversion import adopt, asarray
 from hotloop.arrays.gradients import clear_gradients, snapshot
 from hotloop.arrays.tensor import Tensor
-from hotloop.ir.graph import Attributes, Op
 from hotloop.runtime.control import enable_grad
 from hotloop.runtime.flush import flush, flush_if_cold
-from hotloop.runtime.recorder import record_update
-from hotloop.runtime.trace import set_grad_enabled
-from hotloop.runtime.values import Value
 
 Parameters: TypeAlias = Iterable[Tensor] | Iterable[dict[str, Any]]
+StateChange: TypeAlias = tuple[dict[str, Any], str, Any]
 Closure: TypeAlias = Callable[[], Any]
-
-_value_of, _grad_of = attrgetter("_value"), attrgetter("grad")
 
 
 def _as_one_flush(step: Callable[..., Any]) -> Callable[..., Any]:
@@ -114,11 +107,8 @@ class Optimizer:
 class FusedOptimizer(Optimizer):
     """An optimizer whose update of many parameters is one op."""
 
-    def _record_group(self, group: dict[str, Any]) -> Iterable[tuple[list[dict[str, Any]], str, Iterable[Any]]]:
-        """Record the update of the parameters that have gradients.
-
-        Gives what to set once that has run: some parameters' states, the name of an entry, and its values.
-        """
+    def _record_group(self, group: dict[str, Any], changes: list[StateChange]) -> None:
+        """Record the update of the parameters that have gradients, and list what to set in their states once it has run."""
         raise NotImplementedError
 
     def step(self, closure: Closure | None = None) -> Any:
@@ -126,38 +116,18 @@ class FusedOptimizer(Optimizer):
         if closure is not None:
             with enable_grad():
                 loss = closure()
-        previous = set_grad_enabled(False)
-        try:
-            changes = [change for group in self.param_groups for change in self._record_group(group)]
-        finally:
-            set_grad_enabled(previous)
+        changes: list[StateChange] = []
+        for group in self.param_groups:
+            self._record_group(group, changes)
         flush()
-        for states, name, values in changes:
-            for state, value in zip(states, values, strict=False):
-                state[name] = value
+        for state, name, value in changes:
+            state[name] = value
         return loss
-
-
-def with_gradients(parameters: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-    """The parameters that have gradients, and those gradients."""
-    gradients = list(map(_grad_of, parameters))
-    present = list(map(is_not, gradients, repeat(None)))
-    return list(compress(parameters, present)), list(compress(gradients, present))
 
 
 def zeros_for(parameter: Tensor) -> Tensor:
     """Made at once, so that the first step is the same trace as the later ones."""
     return adopt(np.zeros(parameter.shape, parameter.dtype.numpy))
-
-
-def update(op: Op, written: Sequence[Tensor], gradients: Sequence[Tensor], numbers: Sequence[float], attributes: Attributes) -> None:
-    """The op takes the tensors that it updates, the gradients, and the numbers."""
-    record_update(op, written, _values(written), _values(gradients), numbers, attributes)
-
-
-def _values(tensors: Sequence[Tensor]) -> list[Value]:
-    values = list(map(_value_of, tensors))
-    return values if all(values) else list(map(value_of, tensors))
 
 
 def check_not_negative(**settings: float) -> None:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
 from typing import Any
 
 from hotloop.ir.graph import Var, composite
 from hotloop.ir.types import Type
-from hotloop.optim.optimizer import FusedOptimizer, Parameters, check_not_negative, update, with_gradients, zeros_for
+from hotloop.optim.optimizer import FusedOptimizer, Parameters, StateChange, check_not_negative, zeros_for
+from hotloop.runtime.recorder import record_update
 
 
 def _update_type(*operands: Type, count: int, momentum: bool, nesterov: bool, decays: bool) -> list[Type]:
@@ -48,8 +48,8 @@ class SGD(FusedOptimizer):
         settings = {"lr": lr, "momentum": momentum, "dampening": dampening, "weight_decay": weight_decay}
         super().__init__(params, {**settings, "nesterov": nesterov})
 
-    def _record_group(self, group: dict[str, Any]) -> Iterator[tuple[list[dict[str, Any]], str, Iterable[Any]]]:
-        parameters, _ = with_gradients(group["params"])
+    def _record_group(self, group: dict[str, Any], changes: list[StateChange]) -> None:
+        parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
         momentum, weight_decay = float(group["momentum"]), float(group["weight_decay"])
         # A new buffer starts as the gradient itself: zeros, and no dampening.
         new = {x: zeros_for(x) for x in parameters if momentum and self.state[x].get("momentum_buffer") is None}
@@ -61,5 +61,5 @@ class SGD(FusedOptimizer):
                 buffers = [new[x] if x in new else self.state[x]["momentum_buffer"] for x in members if momentum]
                 numbers = (float(group["lr"]), weight_decay, momentum, 1 - dampening)
                 attributes = (len(members), bool(momentum), bool(group["nesterov"]), bool(weight_decay))
-                update(_sgd_update, members + buffers, with_gradients(members)[1], numbers, attributes)
-        yield [self.state[parameter] for parameter in new], "momentum_buffer", new.values()
+                record_update(_sgd_update, members + buffers, [x.grad for x in members], numbers, attributes)
+        changes += [(self.state[parameter], "momentum_buffer", buffer) for parameter, buffer in new.items()]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import heapq
 import itertools
 from collections.abc import Collection, Iterable, Sequence
-from operator import attrgetter
 from typing import Any, TypeAlias
 
 from hotloop.ir.differentiation import ones_like
@@ -25,7 +24,6 @@ Target: TypeAlias = Value | Leaf | object
 """What a gradient is asked for: a value, a leaf, or the marker of a view."""
 
 _new = object.__new__
-_type_of, _origin_of = attrgetter("type"), attrgetter("origin")
 
 
 def _derivation(segment: Segment | None, *request: Any) -> Derivation:
@@ -51,14 +49,15 @@ def _import(derivation: Derivation, segment: Segment, entries: list[Any]) -> Non
         saved, origin = entries[start + position], segment.edges.get(register, (segment, register))
         entries[start + position] = Value(saved.type.with_tracking(True), saved.data, origin)
     segment.released = derivation.released
-    segment.entries.update(zip(derivation.freed, map(_type_of, derivation.get_freed(segment.entries)), strict=True))
+    for register in derivation.freed:
+        segment.entries[register] = segment.entries[register].type
 
 
 def _record(derivation: Derivation, cotangents: list[Value], segment: Segment | None) -> list[Value]:
     """Append a whole backward pass to the trace, as one step through the tree."""
     trace = THREAD.trace
     entries = trace.entries
-    given = list(map(register_of, itertools.repeat(trace), cotangents))
+    given = [register_of(trace, value) for value in cotangents] if cotangents else ()
     start = len(entries)
     if segment is not None:
         _import(derivation, segment, entries)
@@ -156,29 +155,41 @@ class _Pass:
                 heapq.heappush(self.queue, (-node.age, node))
             self.collect(self.waiting[node], register, cotangent)
 
-    def through(self, node: Trace | Segment, edges: dict[int, Origin | None], roots: tuple[int, ...], given: Sequence[Value | None]) -> None:
+    def through(
+        self,
+        node: Trace | Segment,
+        edges: dict[int, Origin | None],
+        roots: tuple[int, ...],
+        given: Sequence[Value | None],
+    ) -> None:
         """Differentiate a trace or a segment, pausing at each register that has a hook or is a target. None is ones."""
         segment = node if isinstance(node, Segment) else None
         inner = self.inner.get(node, {})
-        leading = edges.values() if self.targets is None else map(self.leads_to_target, edges.values())
-        wanted = (*itertools.compress(edges, leading), *inner)
+        if self.targets is None and None not in edges.values():
+            wanted = tuple(edges)
+        else:
+            wanted = (*[register for register, origin in edges.items() if self.leads_to_target(origin)], *inner)
         found: list[tuple[Target, Value]] = []
-        for floor in (*sorted({*inner, *node.hooks}, reverse=True), 0):
-            seeds = tuple([value and self.tracks and value.type.tracked for value in given])
-            derivation = _derivation(segment, roots, seeds, wanted, floor, self.tracks, self.retains)
-            roots, given = derivation.registers, (values := _record(derivation, list(filter(None, given)), segment))
-            if floor in roots:
+        for floor in (*sorted({*inner, *node.hooks}, reverse=True), 0) if inner or node.hooks else (0,):
+            seeds, seeded = [], []
+            for value in given:
+                seeds.append(None if value is None else self.tracks and value.type.tracked)
+                if value is not None:
+                    seeded.append(value)
+            derivation = _derivation(segment, roots, tuple(seeds), wanted, floor, self.tracks, self.retains)
+            roots, given = derivation.registers, (values := _record(derivation, seeded, segment))
+            if floor and floor in roots:
                 position = roots.index(floor)
                 for hook in list(node.hooks.get(floor, ())):
                     values[position] = hook(values[position])
                 found += [(target, values[position]) for target in inner.get(floor, ())]
         for target, value in found:
             self.collect(self.gradients, target, value)
-        origins = list(map(edges.get, roots))
-        if not self.gradients and set(map(type, origins)) == {Leaf} and len(set(origins)) == len(origins):
-            self.gradients.update(zip(origins, values, strict=True))
-        else:
-            for origin, value in zip(origins, values, strict=True):
+        for register, value in zip(roots, values):
+            origin = edges.get(register)
+            if origin.__class__ is Leaf and origin not in self.gradients:
+                self.gradients[origin] = value
+            else:
                 self.send(origin, value)
 
     def through_python(self, node: PythonNode, cotangents: dict[int, Value]) -> None:
@@ -207,9 +218,8 @@ class _Pass:
                     compute(root)
                 outside.append((root, seed))
         edges = {}
-        if inside:
-            program = TREE.program(trace.node)
-            edges = dict(zip(program.boundaries, map(_origin_of, program.get_boundaries(trace.entries)), strict=True))
+        for register in TREE.program(trace.node).boundaries if inside else ():
+            edges[register] = trace.entries[register].origin
         if self.targets is not None:
             self.find_targets(trace, itertools.chain(edges.values(), [root.origin for root, _ in outside]))
         if inside:

@@ -7,8 +7,6 @@ import os
 import threading
 import time
 from collections.abc import Collection, Sequence
-from itertools import compress
-from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias, cast
 
 from hotloop.backends.counters import COUNTERS
@@ -19,7 +17,7 @@ from hotloop.ir.sizes import Shape, Size, Symbol, evaluator, resolve
 from hotloop.ir.types import Type
 from hotloop.runtime import devices
 from hotloop.runtime.forms import NUMBER, SIZES, TENSOR
-from hotloop.runtime.ownership import holders, most_holders, own_their_memory
+from hotloop.runtime.ownership import shared
 from hotloop.runtime.tree import Program, getter
 from hotloop.runtime.values import NUMBER_TYPES, OperandType
 
@@ -28,9 +26,6 @@ MOST_BINDINGS = 1024
 
 SizeKey: TypeAlias = tuple[OperandType, ...]
 """The types of a run's input tensors, then its tuples of sizes."""
-
-_type_of = attrgetter("type")
-_data_of = attrgetter("data")
 
 
 def _shapes(key: SizeKey) -> list[tuple[int, ...]]:
@@ -78,16 +73,17 @@ def _related(program: Program, entries: Sequence[Any], shapes: list[Shape]) -> l
     return [tuple(map(resolve, shape)) for shape in shapes]
 
 
-def _are_spare(entries: list[Any], registers: Sequence[int], updated: Collection[int]) -> list[bool]:
-    """Whether each input may be overwritten. One that is being updated is rightly held by its handle."""
-    counts = holders(getter(registers)(entries))
-    return [count <= (r in updated) and own_their_memory((entries[r],)) for r, count in zip(registers, counts, strict=True)]
-
-
 class _Plan:
     """A loaded plan, and how to feed it from a trace's entries."""
 
-    def __init__(self, program: Program, entries: list[Any], outputs: Sequence[int], updated: Collection[int], shapes: list[Shape]) -> None:
+    def __init__(
+        self,
+        program: Program,
+        entries: list[Any],
+        outputs: Sequence[int],
+        updated: Collection[int],
+        shapes: list[Shape],
+    ) -> None:
         graph = Graph()
         types = _argument_types(program, entries, shapes)
         registers = {r: graph.parameter(r, x) if isinstance(x, Type) else x for r, x in types.items()}
@@ -99,20 +95,17 @@ class _Plan:
             graph.tape.clear()
         nodes = [cast(Var, registers[register]).node for register in outputs]
         computed = [register for register in program.arguments[TENSOR] if entries[register].data is not None]
-        spare = set(compress(computed, _are_spare(entries, computed, updated)))
+        # An input that is being updated is rightly held by its handle.
+        spare = set(computed) - set(shared(entries, [(register, register in updated) for register in computed]))
         self.backend = backend = devices.cpu()
         self.plan = plan = build_plan(nodes, effects, spare, backend.registry)
         self.executable = backend.load(plan)
         # Weights stay where they are from now on, so this is the time to place them well.
         for register in spare.intersection(updated):
             entries[register].data = backend.copy(entries[register].data)
-        self.inputs = getter([block.detail for block in plan.inputs])
+        self.inputs: list[int] = [block.detail for block in plan.inputs]
         self.numbers = getter([block.detail for block in plan.numbers])
-        self.overwritten_positions = [n for n, block in enumerate(plan.inputs) if block in plan.overwritten]
-        self.overwritten = [plan.inputs[position].detail for position in self.overwritten_positions]
-        self.get_updated = getter([register for register in self.overwritten if register in updated])
-        self.get_discarded = getter([register for register in self.overwritten if register not in updated])
-        self.get_overwritten = getter(self.overwritten)
+        self.overwritten = [(block.detail, int(block.detail in updated)) for block in plan.overwritten]
         self.evaluate = evaluator(tuple(size for shape in shapes for size in shape), self.executable.sizes)
 
 
@@ -127,13 +120,13 @@ class Compilation:
     def __init__(self, program: Program, outputs: Sequence[int], earlier: Compilation | None) -> None:
         self._program, self._outputs = program, outputs
         self._updated = frozenset(program.updated.values())
-        self._tensors, self._sizes = getter(program.arguments[TENSOR]), getter(program.arguments[SIZES])
+        self._tensors, self._sizes = program.arguments[TENSOR], getter(program.arguments[SIZES])
         self._history: list[SizeKey] = [] if earlier is None else list(earlier._history)
         self._plan: _Plan | None = None
         self._bindings: dict[SizeKey, Binding] = {}
 
     def _key(self, entries: list[Any]) -> SizeKey:
-        return (*map(_type_of, self._tensors(entries)), *self._sizes(entries))
+        return (*[entries[register].type for register in self._tensors], *self._sizes(entries))
 
     def observe(self, entries: list[Any]) -> None:
         """Learn from a run on the reference tier which sizes change."""
@@ -153,7 +146,11 @@ class Compilation:
             values = plan.evaluate(_flat(key))
             assert values is not None
         like = self._program.like
-        runner = plan.executable.bind(values, [x.type.shape for x in plan.inputs(entries)], [entries[like(register)].type.shape for register in outputs])
+        runner = plan.executable.bind(
+            values,
+            [entries[register].type.shape for register in plan.inputs],
+            [entries[like(register)].type.shape for register in outputs],
+        )
         if len(self._bindings) >= MOST_BINDINGS:
             self._bindings.clear()
         binding = self._bindings[key] = Binding(plan, runner)
@@ -162,20 +159,10 @@ class Compilation:
     def run(self, entries: list[Any], may_overwrite: bool, results: list[Buffer]) -> None:
         key = self._key(entries)
         plan, runner = self._bindings.get(key) or self._bind(key, entries)
-        all_spare = (
-            most_holders(plan.get_updated(entries)) <= 1
-            and most_holders(plan.get_discarded(entries)) == 0
-            and own_their_memory(plan.get_overwritten(entries))
-        )
-        copied = []
-        if not may_overwrite:
-            copied = plan.overwritten_positions
-        elif not all_spare:
-            spare = _are_spare(entries, plan.overwritten, self._updated)
-            copied = [position for position, is_spare in zip(plan.overwritten_positions, spare, strict=True) if not is_spare]
-        inputs = list(map(_data_of, plan.inputs(entries)))
-        for position in copied:
-            inputs[position] = plan.backend.copy(inputs[position])
+        copied = shared(entries, plan.overwritten) if may_overwrite else [register for register, _ in plan.overwritten]
+        inputs = [entries[register].data for register in plan.inputs]
+        for register in copied:
+            inputs[plan.inputs.index(register)] = plan.backend.copy(entries[register].data)
         runner(inputs, plan.numbers(entries), results)
 
 

@@ -71,7 +71,9 @@ class Derivation:
         computed = {r: x for r, x in self._flowing.items() if r not in passed}
         self.registers, self.passed = (*computed, *passed), tuple(passed.values())
         """The registers left with cotangents: first those computed here, then given ones, by position, passed on."""
-        self.computed = [(r if retention else program.like(r), -1 - self.given - x.register, x.tracked) for r, x in computed.items()]
+        self.computed = [
+            (r if retention else program.like(r), -1 - self.given - x.register, x.tracked) for r, x in computed.items()
+        ]
         """A register that tells the cotangent's type, its position among the results, and whether it is tracked."""
         self.released = request.released.union(released) if released and not request.retains else request.released
         if retention is not None:
@@ -184,7 +186,6 @@ class Derivation:
         self.tracked_imports = [(position, r) for position, r in enumerate(self.imports) if r in tracked]
         still_open = [x for x in retention.instructions if x.first not in self.released]
         self.freed = sorted(set(retention.saved) - retention.saved_for(still_open))
-        self.get_freed = getter(self.freed)
 
     def linked(self, cotangents: Sequence[int], start: int) -> list[Instruction]:
         """The instructions with the registers of a trace, where any imports and then the results go from `start`."""

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Collection
-from itertools import compress, repeat
-from operator import attrgetter
+from itertools import compress
 from typing import Any
 
 from hotloop.backends.counters import COUNTERS
 from hotloop.backends.interface import Buffer
 from hotloop.runtime.compiled import Compilation
 from hotloop.runtime.interpreter import interpret
-from hotloop.runtime.ownership import holders, most_holders
+from hotloop.runtime.ownership import held_by_exactly, holders
 from hotloop.runtime.tape import Retention, Segment
 from hotloop.runtime.trace import THREAD, Trace
 from hotloop.runtime.tree import TREE, Program, TreeNode, getter
@@ -22,8 +20,6 @@ SIGHTINGS_TO_COMPILE = 3
 LARGE_TRACE_ELEMENTS = 1 << 22
 """NumPy takes about as long over this many results as compiling does."""
 
-_trace_of = attrgetter("trace")
-
 
 class _Ending:
     """How to end a trace at one node of the tree. `live` only grows, so one plan serves every run."""
@@ -31,13 +27,15 @@ class _Ending:
     def __init__(self, program: Program, live: Collection[int], earlier: _Ending | None) -> None:
         self.live = sorted(live)
         self.unwanted = [register for register in program.held if register not in live]
-        self.get_live, self.get_unwanted = getter(self.live), getter(self.unwanted)
+        self.get_unwanted = getter(self.unwanted)
         self.tracked = [register for register in self.live if program.is_tracked(register)]
         self.retention = retention = Retention(program, self.tracked)
         saved = [register for register in retention.saved if register in program.producers]
         self.outputs = list(dict.fromkeys([*program.updated, *self.live, *saved]))
-        self.get_updated, self.update_count = getter(list(program.updated.values())), len(program.updated)
+        self.updated = list(program.updated.values())
+        self.get_updated = getter(self.updated)
         positions = {register: position for position, register in enumerate(self.outputs)}
+        self.published = [(register, positions[register]) for register in self.live]
         self.saved = [(register, positions[register]) for register in saved]
         self.compilation: Compilation = Compilation(program, self.outputs, earlier and earlier.compilation)
         self.has_work = bool(self.outputs) or any(x.form.op.has_effect for x in program.instructions)
@@ -45,7 +43,7 @@ class _Ending:
 
 def _ending(program: Program, entries: list[Any]) -> _Ending:
     ending: _Ending | None = program.ending
-    if ending is None or most_holders(ending.get_unwanted(entries)):
+    if ending is None or not held_by_exactly(ending.get_unwanted(entries), 0):
         unwanted = program.held if ending is None else ending.unwanted
         live = {*compress(unwanted, holders(getter(unwanted)(entries))), *(() if ending is None else ending.live)}
         ending = program.ending = _Ending(program, live, ending)
@@ -75,20 +73,25 @@ def _publish(trace: Trace, ending: _Ending, segment: Segment | None, results: li
         for register in ending.tracked:
             entries[register].origin = (segment, register)
     owner = None if is_own else trace
-    for value, data in zip(ending.get_live(entries), results[ending.update_count :], strict=False):
-        value.data = data
+    for register, position in ending.published:
+        value = entries[register]
+        value.data = results[position]
         value.trace = owner
-    if ending.update_count and is_own:
-        _commit_updates(trace, ending.get_updated(entries), results)
+    if is_own:
+        THREAD.trace = Trace(trace.settings)
+        if ending.updated:
+            _commit_updates(trace, ending.get_updated(entries), results)
+        trace.entries = []
 
 
 def _commit_updates(trace: Trace, olds: tuple[Value, ...], results: list[Buffer]) -> None:
-    """A value that only its handle holds can change unseen, which saves making a new one for every weight and moment."""
-    if most_holders(olds) <= 1 and not any(map(_trace_of, olds)):
-        deque(map(setattr, olds, repeat("data"), results), 0)
-    else:
-        for handle, data in zip(trace.updates, results, strict=False):
+    """A value that only its handle holds can change unseen, which saves making one for every weight and moment."""
+    if not held_by_exactly(olds, 1):
+        for handle, data in zip(trace.updates, results):
             handle._take(data)
+    else:
+        for old, data in zip(olds, results):
+            old.data = data
 
 
 def _undo(trace: Trace, error: Exception) -> None:
@@ -98,11 +101,6 @@ def _undo(trace: Trace, error: Exception) -> None:
         if old.data is not None:
             new.data, new.type, new.origin, new.trace = old.data, old.type, old.origin, None
     trace.error = error.with_traceback(None)
-
-
-def _close(trace: Trace) -> None:
-    THREAD.trace = Trace(trace.settings)
-    trace.entries = []
 
 
 def _evaluate(trace: Trace, node: TreeNode, is_own: bool) -> None:
@@ -122,14 +120,12 @@ def _evaluate(trace: Trace, node: TreeNode, is_own: bool) -> None:
     except Exception as error:
         if is_own and not results:
             _undo(trace, type(error)(*error.args))
-            _close(trace)
+            THREAD.trace, trace.entries = Trace(trace.settings), []
         raise
     finally:
         # An interruption before the run leaves the trace pending; one after it must not lose the results.
         if finished or results:
             _publish(trace, ending, segment, results, is_own)
-            if is_own:
-                _close(trace)
 
 
 def flush() -> None:

@@ -1,11 +1,11 @@
 """Asks CPython's reference counts who still holds a value or a buffer.
 
-The counting is done inside `map`, which is fast, and adds the same number of references in every version of Python.
+Versions of Python differ in how many references the counting itself adds, so that is measured at import.
 """
 
 from __future__ import annotations
 
-from operator import attrgetter
+from collections.abc import Iterable, Sequence
 from sys import getrefcount
 from typing import Any
 
@@ -13,10 +13,8 @@ import numpy as np
 
 from hotloop.backends.interface import Buffer
 from hotloop.compiler.placement import ALIGNMENT
-from hotloop.runtime.values import Value
-
-_data_of, _base_of = attrgetter("data"), attrgetter("base")
-_is_array = np.ndarray.__instancecheck__
+from hotloop.ir.dtypes import bool_
+from hotloop.runtime.values import Value, value_type
 
 (_TUPLE_AND_ONE_MORE,) = map(getrefcount, tuple(_probe := [object()]))
 """The count of an item of a tuple that one other place refers to."""
@@ -27,15 +25,42 @@ def holders(values: tuple[Value, ...]) -> list[int]:
     return [count - _TUPLE_AND_ONE_MORE for count in tuple(map(getrefcount, values))]
 
 
-def most_holders(values: tuple[Value, ...]) -> int:
-    return max(map(getrefcount, values)) - _TUPLE_AND_ONE_MORE if values else 0
+def held_by_exactly(values: tuple[Value, ...], count: int) -> bool:
+    """Whether `holders` would give `count` for every value."""
+    return list(map(getrefcount, values)).count(_TUPLE_AND_ONE_MORE + count) == len(values)
 
 
-def own_their_memory(values: tuple[Value, ...]) -> bool:
-    """Whether no other value, and no NumPy array that users hold, shares the memory of any of these."""
-    buffers = tuple(map(_data_of, values))
-    bases = tuple(filter(_is_array, map(_base_of, buffers)))
-    return most_holders(buffers) == 0 and most_holders(bases) == 0
+def _shared(entries: list[Any], allowances: Iterable[tuple[int, int]], baselines: Sequence[int]) -> list[int]:
+    value_count, buffer_count, base_count = baselines
+    found = []
+    for register, allowance in allowances:
+        value = entries[register]
+        data = value.data
+        if (
+            getrefcount(value) > value_count + allowance
+            or getrefcount(data) > buffer_count
+            or (data.base is not None and getrefcount(data.base) > base_count)
+        ):
+            found.append(register)
+    return found
+
+
+def _measured_baselines() -> list[int]:
+    entries = [Value(value_type(bool_, ()), np.empty(1)[:])]
+    baselines = [16, 16, 16]
+    for position in range(len(baselines)):
+        while not _shared(entries, [(0, 0)], baselines):
+            baselines[position] -= 1
+        baselines[position] += 1
+    return baselines
+
+
+_BASELINES = _measured_baselines()
+
+
+def shared(entries: list[Any], allowances: Iterable[tuple[int, int]]) -> list[int]:
+    """The computed registers whose memory can be reached other than through `entries` and their allowance of holders."""
+    return _shared(entries, allowances, _BASELINES)
 
 
 def own_buffer(array: Any) -> Buffer:

@@ -1,26 +1,22 @@
 """The hot path: one memo look-up for the result's type, and one step through the trace tree.
 
 The entry points for one and two operands repeat `record` with its loops unrolled, which takes a third off their time.
-Time here goes with the number of bytecodes executed.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from itertools import count, filterfalse, repeat
-from operator import attrgetter
+from collections.abc import Sequence
 from typing import Any
 
 from hotloop.ir.graph import Attributes, Op
 from hotloop.runtime.budget import check_budget, note_input_bytes
 from hotloop.runtime.flush import compute
-from hotloop.runtime.forms import Form, infer, remember
-from hotloop.runtime.trace import PINNED_BYTES_BUDGET, THREAD, Trace, Updatable
-from hotloop.runtime.tree import TREE, Instruction, TreeNode
+from hotloop.runtime.forms import infer, remember
+from hotloop.runtime.trace import PINNED_BYTES_BUDGET, THREAD, Handle, Trace
+from hotloop.runtime.tree import TREE, Instruction
 from hotloop.runtime.values import NUMBER_TYPES, OperandType, Value
 
 _new = object.__new__
-_type_of, _trace_of, _register_of = attrgetter("type"), attrgetter("trace"), attrgetter("register")
 
 
 def add_input(trace: Trace, value: Value) -> int:
@@ -137,37 +133,38 @@ def record(op: Op, operands: Sequence[Any], attributes: Attributes = ()) -> Valu
     return result
 
 
-def _registers_of(trace: Trace, values: Sequence[Value]) -> Iterable[int]:
-    """`register_of` for many values, with no Python loop in the two usual cases."""
-    owners = set(map(_trace_of, values))
-    if owners == {trace}:
-        return map(_register_of, values)
-    if owners != {None}:
-        return [register_of(trace, value) for value in values]
-    new = dict.fromkeys(filterfalse(trace.inputs.__contains__, values))
-    start = len(trace.entries)
-    trace.entries += new
-    trace.inputs.update(zip(new, count(start)))
-    return map(trace.inputs.__getitem__, values)
-
-
 def record_update(
-    op: Op, handles: Sequence[Updatable], olds: Sequence[Value], others: Sequence[Value], numbers: Sequence[float], attributes: Attributes
+    op: Op, handles: Sequence[Handle], others: Sequence[Handle], numbers: Sequence[float], attributes: Attributes
 ) -> None:
-    """An op on the handles' values, other values and floats. The next flush gives the handles its results, or nothing."""
+    """An op on tensors and floats. The next flush gives `handles` its results, or if it fails, leaves them as they are."""
+    # Reading a view records an op, which may end the trace, so that comes first.
+    values = [handle._value or handle._read() for handle in (*handles, *others)]
     trace = THREAD.trace
-    memo_key = (attributes, op, *map(_type_of, olds), *map(_type_of, others))
-    form = trace.memo.get(memo_key) or remember(
-        trace.memo, memo_key, infer(op, attributes, [*memo_key[2:], *[NUMBER_TYPES[float]] * len(numbers)], False)[0]
-    )
-    tensors = (*_registers_of(trace, olds), *_registers_of(trace, others))
-    first = len(trace.entries) + len(numbers)
-    trace.entries += (*numbers, *repeat(None, len(olds)))
-    key = (form, first, tensors)
+    entries, inputs = trace.entries, trace.inputs
+    types: list[Any] = [attributes, op]
+    registers = []
+    for value in values:
+        types.append(value.type)
+        if value.trace is trace:
+            registers.append(value.register)
+        elif value in inputs or value.data is None:
+            registers.append(register_of(trace, value))
+        else:
+            entries.append(value)
+            inputs[value] = register = len(entries) - 1
+            registers.append(register)
+    form = trace.memo.get(tuple(types))
+    if form is None:
+        form, _ = infer(op, attributes, types[2:] + [NUMBER_TYPES[float]] * len(numbers), False)
+        remember(trace.memo, tuple(types), form)
+    entries += numbers
+    first = len(entries)
+    entries += [None] * len(handles)
+    key = (form, first, *registers)
     node = trace.node.children.get(key)
     if node is None:
-        instruction = Instruction(form, (*tensors, *range(first - len(numbers), first)), first, tensors[: len(olds)])
-        node = TREE.grow(trace.node, key, (instruction,), ())
+        operands = (*registers, *range(first - len(numbers), first))
+        node = TREE.grow(trace.node, key, (Instruction(form, operands, first, operands[: len(handles)]),), ())
     trace.node = node
     trace.updates += handles
 

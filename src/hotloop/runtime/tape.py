@@ -4,22 +4,19 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from operator import attrgetter
 from typing import Any
 
 from hotloop.ir import movement
 from hotloop.ir.differentiation import alias, detach
 from hotloop.runtime.forms import TENSOR
 from hotloop.runtime.trace import Trace
-from hotloop.runtime.tree import Instruction, Program, getter
+from hotloop.runtime.tree import Instruction, Program
 from hotloop.runtime.values import Hook, Origin, Value
 
 REPLAYED_OPS = (movement.reshape, movement.permute_dims, movement.broadcast_to, alias, detach)
 """A backward pass repeats these for free, where saving their results would copy their operands."""
 
 _ages = itertools.count()
-_type_of = attrgetter("type")
-_origin_of = attrgetter("origin")
 
 
 class TapeNode:
@@ -27,8 +24,9 @@ class TapeNode:
 
     __slots__ = ("age", "edges", "hooks")
 
-    def __init__(self, edges: dict[int, Origin | None], hooks: dict[int, list[Hook]]) -> None:
-        self.age, self.edges, self.hooks = next(_ages), edges, hooks
+    age: int
+    edges: dict[int, Origin | None]
+    hooks: dict[int, list[Hook]]
 
 
 class PythonNode(TapeNode):
@@ -39,7 +37,7 @@ class PythonNode(TapeNode):
     def __init__(
         self, edges: Sequence[Origin | None], backward: Callable[[dict[int, Value]], dict[int, Value]]
     ) -> None:
-        super().__init__(dict(enumerate(edges)), {})
+        self.age, self.edges, self.hooks = next(_ages), dict(enumerate(edges)), {}
         self.backward = backward
 
 
@@ -80,8 +78,8 @@ class Retention:
         self.others = [register for register, role in roles.items() if role is not TENSOR]
         self.saved_inputs = [register for register in self.saved if register not in program.producers]
         self.boundaries = tuple(register for register in program.boundaries if register in connected) if reached else ()
-        self.get_likes, self.get_others = getter([program.like(r) for r in self.tensors]), getter(self.others)
-        self.get_boundaries = getter(self.boundaries)
+        self.likes = [(register, program.like(register)) for register in self.tensors]
+        self.kept_whole = self.others + self.saved_inputs
 
     def replays(self, register: int) -> list[Instruction]:
         """The views that lead from a saved register to this one, last first."""
@@ -106,12 +104,14 @@ class Segment(TapeNode):
 
     def __init__(self, retention: Retention, trace: Trace) -> None:
         entries = trace.entries
-        edges = dict(zip(retention.boundaries, map(_origin_of, retention.get_boundaries(entries)), strict=True))
-        super().__init__(edges, trace.hooks)
-        self.retention, self.released, self.view_reads = retention, retention.program.released, trace.view_reads
-        self.entries: dict[int, Any] = dict(
-            zip(retention.tensors, map(_type_of, retention.get_likes(entries)), strict=True)
-        )
-        self.entries.update(zip(retention.others, retention.get_others(entries), strict=True))
-        for register in retention.saved_inputs:
-            self.entries[register] = entries[register]
+        self.age, self.hooks, self.view_reads = next(_ages), trace.hooks, trace.view_reads
+        self.retention, self.released = retention, retention.program.released
+        self.edges = edges = {}
+        for register in retention.boundaries:
+            edges[register] = entries[register].origin
+        self.entries: dict[int, Any] = {}
+        kept = self.entries
+        for register, like in retention.likes:
+            kept[register] = entries[like].type
+        for register in retention.kept_whole:
+            kept[register] = entries[register]

@@ -24,7 +24,14 @@ def checked_mode(name: str, source: str) -> str:
     return name
 
 
-class Updatable(Protocol):
+class Handle(Protocol):
+    """What the runtime knows of a tensor."""
+
+    _value: Value | None
+
+    def _read(self) -> Value:
+        """The value of a view."""
+
     def _take(self, data: Buffer) -> None:
         """Move to a new value with these elements."""
 
@@ -61,7 +68,7 @@ class Trace:
         self.is_warm = False
         self.writes: list[tuple[int, int]] = []
         """The register of a result, and of the value that it replaced in its handle."""
-        self.updates: list[Updatable] = []
+        self.updates: list[Handle] = []
         """The handle that each result of an update goes to."""
         self.view_cache: dict[tuple[Any, ...], int] = {}
         self.view_reads: dict[int, object] = {}

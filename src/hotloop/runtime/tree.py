@@ -106,10 +106,6 @@ class Program:
         )
         return tuple(dict.fromkeys(r for r in tracked if r not in inner))
 
-    @cached_property
-    def get_boundaries(self) -> Callable[[Any], tuple[Any, ...]]:
-        return getter(self.boundaries)
-
     def is_tracked(self, register: int) -> bool:
         """Whether the register's history goes on inside this trace."""
         producer = self.producers.get(register)

@@ -157,7 +157,7 @@ class _Bound:
         for position, shape in self._reshaped:
             inputs[position] = inputs[position].reshape(shape)
         arrays = (*inputs, *map(np.empty, self._fresh_shapes, self._fresh_dtypes))
-        results = list(map(arrays.__getitem__, executable.output_positions))
+        results = [arrays[position] for position in executable.output_positions]
         arena.reserve(self._arena_bytes + pool.size * self._scratch_bytes)
         executable.pack_numbers(arena.memory, 0, *numbers)
         COUNTERS.native_calls += len(self._stretches)

@@ -281,7 +281,9 @@ class _Block:
                     partial = generator.pointer(sink.stream, column)
                     partial.store(EMITTERS[sink.reduction.combine](partial.load(width), value.splat(width)))
                 else:
-                    lanes.store(cast(Pointer, starts[sink.stream]) + offset(sink.stream), value, lane_strides[sink.stream])
+                    lanes.store(
+                        cast(Pointer, starts[sink.stream]) + offset(sink.stream), value, lane_strides[sink.stream]
+                    )
 
         def run(start: Operand, stop: Operand) -> None:
             if row is None:

@@ -179,7 +179,9 @@ def _pack_function(module: Module, dtype: DType, tile: Tile) -> Function:
     _, depth_stride, column_stride, depth, width, _ = function.parameters
     source, target = function.parameters[0].as_pointer(dtype), function.parameters[5].as_pointer(dtype)
     with function.when(column_stride.eq(1)), function.loop(0, depth) as level:
-        _copy_row(source + level * depth_stride, target + level * tile.columns, width, tile.lanes, depth_stride * _ROWS_AHEAD)
+        _copy_row(
+            source + level * depth_stride, target + level * tile.columns, width, tile.lanes, depth_stride * _ROWS_AHEAD
+        )
     with function.when(column_stride.ne(1)), function.loop(0, width, tile.lanes) as column:
         lines = [source + (column + lane).minimum(width - 1) * column_stride for lane in range(tile.lanes)]
 

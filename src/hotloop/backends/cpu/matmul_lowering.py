@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from hotloop.backends.cpu.matmul_kernel import (
     A_BLOCK_STRIDE,
-    DEPTH_BLOCK, ROW_BLOCK,
+    DEPTH_BLOCK,
+    ROW_BLOCK,
     Pack,
     PackSizes,
     Product,
@@ -80,9 +81,14 @@ def _packed(lowering: Lowering, b: View, tile: Tile) -> tuple[View, Size]:
     panels, panel = derived(ceil_div, columns, tile.columns), (round_up(depth, tile.lanes) + 1) * tile.columns
     if b not in lowering.shared:
         block, by_rows = Block(b.dtype, panels * panel), b.strides[-1] == 1
-        uses = [Use(b.block, b.offset, units=local_units(b.block, b.dims[-2:-1]) if by_rows else None), Use(block, 0, True)]
+        uses = [
+            Use(b.block, b.offset, units=local_units(b.block, b.dims[-2:-1]) if by_rows else None),
+            Use(block, 0, True),
+        ]
         sizes = list(PackSizes(columns, depth, *b.strides[-2:], panel))
-        lowering.tasks.append(Step(Pack(b.dtype), uses, sizes, depth if by_rows else panels, depth * columns * _COPY_WORK))
+        lowering.tasks.append(
+            Step(Pack(b.dtype), uses, sizes, depth if by_rows else panels, depth * columns * _COPY_WORK)
+        )
         lowering.shared[b] = View(block, b.shape, (*b.strides[:-2], tile.columns, 1))
     return lowering.shared[b], panel
 
@@ -107,7 +113,7 @@ def lower_product(target: Target, lowering: Lowering, node: Node, operands: Sequ
     elif batches == 1 and hint(rows) <= _FEW_ROWS and _bytes(b) > 4 * _CACHED_BYTES:
         split = Split.PANELS
     # B is packed once if many rows or several products will read it, and otherwise a panel at a time, by each reader.
-    is_shared = bool(node.operands) and lowering.uses[node.operands[1]] > 2
+    is_shared = bool(node.operands) and lowering.right_operands[node.operands[1]] > 1
     is_scattered = b.strides[-1] != 1 or (_is_crowded(b.dims[-2], tile) and (hint(rows) >= _FEW_ROWS or is_shared))
     has_many_readers = is_shared or hint(rows) > ROW_BLOCK or _bytes(b) > 4 * _CACHED_BYTES
     b_panel = tile.columns * b.strides[-1]

@@ -95,7 +95,15 @@ def _class_loss_type(
 
 @composite(_class_loss_type)
 def _cross_entropy(
-    x: Var, target: Var, ignored: Var, smoothing: Var, *weight: Var, reduction: str, normalizes: bool, smooths: bool, ignores: bool
+    x: Var,
+    target: Var,
+    ignored: Var,
+    smoothing: Var,
+    *weight: Var,
+    reduction: str,
+    normalizes: bool,
+    smooths: bool,
+    ignores: bool,
 ) -> Var:
     axis = _class_axis(x.shape)
     scores = log_softmax(widened(x), axis=axis) if normalizes else widened(x)
@@ -140,7 +148,11 @@ def _class_loss(
     labels = value_of(target) if is_checked else checked_indices(target, 0, classes, name, ignored)
     weights = () if weight is None else (value_of(weight),)
     return wrap(
-        record(_cross_entropy, (x, labels, ignored, float(smoothing), *weights), (reduction, normalizes, smoothing > 0, ignores))
+        record(
+            _cross_entropy,
+            (x, labels, ignored, float(smoothing), *weights),
+            (reduction, normalizes, smoothing > 0, ignores),
+        )
     )
 
 

@@ -43,7 +43,14 @@ def _linear(x: Var, weight: Var, *bias: Var) -> Var:
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return wrap(record(_linear, (value_of(input), value_of(weight)) if bias is None else (value_of(input), value_of(weight), value_of(bias))))
+    return wrap(
+        record(
+            _linear,
+            (value_of(input), value_of(weight))
+            if bias is None
+            else (value_of(input), value_of(weight), value_of(bias)),
+        )
+    )
 
 
 def _embedding_type(weight: Type, indices: Type, *padding: Type) -> Type:
