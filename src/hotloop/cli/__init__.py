@@ -1,1 +1,5 @@
 """The `hotloop` command."""
+
+from hotloop.cli.command import main
+
+__all__ = ["main"]

@@ -1,0 +1,59 @@
+"""Parses the command line, and turns failures into exit codes."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import hotloop as hl
+from hotloop.cli import corpus, demo
+
+
+def _step_count(argument: str) -> int:
+    if not argument.isdecimal() or int(argument) == 0:
+        raise argparse.ArgumentTypeError(f"{argument!r} is not a positive whole number")
+    return int(argument)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="hotloop", description=hl.__doc__)
+    parser.add_argument("--version", action="version", version=f"hotloop {hl.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    command = commands.add_parser(
+        "demo",
+        help="train a small transformer on a text",
+        description="Train a small byte-level transformer, score it on held-out text, and let it write.",
+    )
+    command.add_argument(
+        "file",
+        metavar="FILE",
+        type=Path,
+        nargs="?",
+        help=f"a text in any encoding, of which the first {corpus.MOST_BYTES:,} bytes are read "
+        "(default: the documentation that ships with Python)",
+    )
+    command.add_argument(
+        "--steps",
+        metavar="N",
+        type=_step_count,
+        help=f"training steps (default: {demo.MOST_STEPS}, or fewer for a short text)",
+    )
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        demo.run(corpus.load(options.file), options.steps)
+    except corpus.UnusableText as error:
+        print(f"hotloop: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        # The reader has gone, and Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    return 0
