@@ -19,8 +19,8 @@ SEED = 0
 CONTEXT = 64
 BATCH = 16
 MOST_STEPS = 1100
-MOST_PASSES = 10
-"""Beyond this many passes over a short text, the model learns it by heart and the held-out loss rises."""
+MOST_PASSES = 20
+"""A short text gets fewer steps, or the model would learn it by heart."""
 PEAK_LEARNING_RATE = 5e-3
 SAMPLE_BYTES = 400
 TEMPERATURE = 0.7
