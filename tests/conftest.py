@@ -5,10 +5,9 @@ import shutil
 import tempfile
 
 import pytest
+from tiers import forget_traces
 
 import hotloop as hl
-
-pytest.register_assert_rewrite("tiers")
 
 
 def pytest_configure(config):
@@ -20,10 +19,10 @@ def pytest_configure(config):
 
 @pytest.fixture(autouse=True)
 def _fresh_start():
-    """Work left pending would become part of the next test's first trace."""
+    """Pending work, and the traces seen so far, would make a test's plans depend on which tests ran before it."""
     hl.random.seed(0)
     yield
-    hl.sync()
+    forget_traces()
 
 
 @pytest.fixture(params=["eager", "compile"])

@@ -1,0 +1,273 @@
+"""The op table: for each primitive, cases that reach it through the public API."""
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from tiers import DTYPES, FLOATS, INTEGERS, LARGE, NUMBERS, Case, sample, special_values, whole_numbers
+
+import hotloop as hl
+from hotloop.ir import contraction, indexing, movement, reductions
+from hotloop.ir import elementwise as ops
+
+BITS = ("bool", *INTEGERS)
+
+
+def _precisely(function):
+    """Computed in a wider type, then rounded once."""
+
+    def expected(*inputs):
+        wide = np.longdouble if inputs[0].dtype == np.float64 else np.float64
+        return np.asarray(function(*[x.astype(wide) for x in inputs])).astype(inputs[0].dtype)
+
+    return expected
+
+
+def _integer_power(base, exponent):
+    def one(x, n):
+        return (pow(x, n, 1 << 64) if n >= 0 or abs(x) == 1 else 0) % (1 << 64)
+
+    words = np.frompyfunc(one, 2, 1)(base.astype(object), exponent.astype(object))
+    return np.asarray(words, np.uint64).astype(base.dtype)
+
+
+class Row(NamedTuple):
+    primitive: object
+    name: str
+    arity: int
+    dtypes: tuple
+    expected: Callable | None = None
+    ulps: int = 0
+    signed_zeros: bool = True
+    native: bool = True
+
+
+def _elementary(primitive, name, function=None):
+    return Row(primitive, name, 1, FLOATS, _precisely(function or getattr(np, name)), ulps=4)
+
+
+def _rounding(primitive, name):
+    return Row(primitive, name, 1, NUMBERS, lambda x: getattr(np, name)(x) if x.dtype.kind == "f" else x)
+
+
+ELEMENTWISE = [
+    Row(ops.negative, "negative", 1, NUMBERS),
+    Row(ops.absolute, "abs", 1, NUMBERS),
+    Row(ops.sign, "sign", 1, NUMBERS),
+    _rounding(ops.floor, "floor"),
+    _rounding(ops.ceil, "ceil"),
+    _rounding(ops.trunc, "trunc"),
+    _rounding(ops.round_, "round"),
+    Row(ops.sqrt, "sqrt", 1, FLOATS),
+    _elementary(ops.exp, "exp"),
+    _elementary(ops.expm1, "expm1"),
+    _elementary(ops.log, "log"),
+    _elementary(ops.log1p, "log1p"),
+    _elementary(ops.tanh, "tanh"),
+    _elementary(ops.sin, "sin"),
+    _elementary(ops.cos, "cos"),
+    _elementary(ops.sigmoid, "sigmoid", lambda x: 1 / (1 + np.exp(-x))),
+    _elementary(ops.erf, "erf", np.frompyfunc(math.erf, 1, 1)),
+    Row(ops.add, "add", 2, DTYPES),
+    Row(ops.subtract, "subtract", 2, NUMBERS),
+    Row(ops.multiply, "multiply", 2, DTYPES),
+    Row(ops.divide, "divide", 2, FLOATS),
+    Row(ops.floor_divide, "floor_divide", 2, NUMBERS),
+    Row(ops.remainder, "remainder", 2, NUMBERS),
+    Row(ops.power, "pow", 2, FLOATS, _precisely(np.power), ulps=4),
+    Row(ops.power, "pow", 2, INTEGERS, _integer_power, native=False),
+    # The standard leaves the order of the two zeros open.
+    Row(ops.maximum, "maximum", 2, DTYPES, signed_zeros=False),
+    Row(ops.minimum, "minimum", 2, DTYPES, signed_zeros=False),
+    Row(ops.equal, "equal", 2, DTYPES),
+    Row(ops.not_equal, "not_equal", 2, DTYPES),
+    Row(ops.less, "less", 2, DTYPES),
+    Row(ops.less, "greater", 2, DTYPES),
+    Row(ops.less_equal, "less_equal", 2, DTYPES),
+    Row(ops.less_equal, "greater_equal", 2, DTYPES),
+    Row(ops.bitwise_invert, "bitwise_invert", 1, BITS),
+    Row(ops.bitwise_and, "bitwise_and", 2, BITS),
+    Row(ops.bitwise_or, "bitwise_or", 2, BITS),
+    Row(ops.bitwise_xor, "bitwise_xor", 2, BITS),
+    Row(ops.left_shift, "bitwise_left_shift", 2, INTEGERS),
+    Row(ops.right_shift, "bitwise_right_shift", 2, INTEGERS),
+]
+
+
+def _as_they_are(xp, a, b):
+    return a, b
+
+
+def elementwise_cases(a, b, view=_as_they_are):
+    """Every elementwise primitive that takes the dtype, on `view(xp, a, b)`."""
+
+    def case(row):
+        def function(xp, *inputs):
+            return getattr(xp, row.name)(*view(xp, *inputs)[: row.arity])
+
+        expected = row.expected and (lambda *inputs: row.expected(*map(np.asarray, view(np, *inputs)[: row.arity])))
+        return Case(row.name, function, (a, b), expected, row.ulps, row.signed_zeros, row.native)
+
+    def where(xp, *inputs):
+        x, y = view(xp, *inputs)
+        return xp.where(x > y, y, x)
+
+    return [*[case(row) for row in ELEMENTWISE if a.dtype.name in row.dtypes], Case("where", where, (a, b))]
+
+
+def special_cases(dtype):
+    """Every pair of special values, then ordinary ones."""
+    grids = np.meshgrid(special_values(dtype), special_values(dtype))
+    return elementwise_cases(*[np.append(grid, sample(101, dtype, seed)) for seed, grid in enumerate(grids)])
+
+
+def cast_cases(source):
+    values = np.append(special_values(source), sample(37, source))
+    if source in FLOATS:
+        # Just off a tie between two float16 values, which a cast by way of float32 rounds wrongly.
+        values = np.append(values, np.array([1 + 2**-11 + 2**-30, 127.9, 255.5, 2.0**15], source))
+    cases = []
+    for target in DTYPES:
+        x = values
+        if source in FLOATS and target in INTEGERS:
+            limits = np.iinfo(target)
+            x = np.append(x, np.array([2.0 ** min(limits.bits - 1, np.finfo(source).maxexp - 1)], source))
+            # A float beyond the integer's range has no defined result.
+            x = np.array([v for v in x if np.isfinite(v) and limits.min <= int(v) <= limits.max], source)
+        native = "float16" not in (source, target) or {source, target} <= {"float16", "float32"}
+        cases.append(Case(f"to {target}", lambda xp, x, to=target: x.astype(getattr(xp, to)), (x,), native=native))
+    return cases
+
+
+def _written(key):
+    def function(xp, x, values, *indices):
+        result = x.copy()
+        result[key(*indices)] = values
+        return result
+
+    return function
+
+
+def _added(x, indices, values):
+    result = x.copy()
+    np.add.at(result, (indices, np.arange(x.shape[1])), values)
+    return result
+
+
+def movement_cases(dtype, shape=(5, 7, 19)):
+    x, y = sample(shape, dtype), sample(shape, dtype, 1)
+    table = {
+        "reshape": lambda xp, x: xp.reshape(x, (shape[0], shape[1] * shape[2])),
+        "reshape that copies": lambda xp, x: xp.reshape(x.mT, (x.size,)),
+        "permute": lambda xp, x: xp.permute_dims(x, (2, 0, 1)),
+        "transpose": lambda xp, x: x.mT,
+        "broadcast": lambda xp, x: xp.broadcast_to(x[:, None, :, :1], (shape[0], 2, shape[1], 9)),
+        "slice": lambda xp, x: x[1:, ::2, 1:-1],
+        "reverse": lambda xp, x: x[::-1, :, ::-3],
+        "pick": lambda xp, x: x[..., -2],
+    }
+    cases = [Case(name, lambda xp, x, view=view: view(xp, x).copy(), (x,)) for name, view in table.items()]
+    cases += [Case(f"concat {n}", lambda xp, *x, n=n: xp.concat(x, axis=n), (x, y, x)) for n in range(3)]
+    for key in (np.s_[1:3], np.s_[:, ::2, 3:], np.s_[..., ::-2], np.s_[..., 1]):
+        cases.append(Case(f"write {key}", _written(lambda key=key: key), (x, y[key])))
+    return cases
+
+
+def row_cases(dtype, rows=11, columns=19, count=23):
+    x, values = sample((rows, columns), dtype), sample((count, columns), dtype, 1)
+    generator = np.random.default_rng(0)
+    chosen, each = generator.integers(-rows, rows, count), generator.integers(0, rows, (count, columns))
+    sums = whole_numbers(x.shape, dtype), each, whole_numbers(each.shape, dtype, 1)
+    return [
+        Case("take rows", lambda xp, x, i: x[i], (x, chosen)),
+        Case("take pending rows", lambda xp, x, i: x[i // 2], (x, chosen)),
+        Case("take elements", lambda xp, x, i: xp.take_along_axis(x, i, axis=0), (x, each)),
+        Case("put rows", _written(lambda i: i), (x, values, chosen)),
+        Case("add elements", lambda xp, *inputs: hl.scatter_add(*inputs, axis=0), sums, _added),
+    ]
+
+
+def axis_patterns(rank):
+    return [axes for count in range(rank + 1) for axes in itertools.combinations(range(rank), count)]
+
+
+def reduction_cases(dtype, shape, patterns=None, names=("sum", "prod", "max", "min"), view=lambda x: x):
+    """The floats are chosen so that the result is exact in any order."""
+    data = dict.fromkeys(("sum", "prod", "max", "min"), sample(shape, dtype))
+    if dtype in FLOATS:
+        data["sum"] = whole_numbers(shape, dtype)
+        data["prod"] = np.where(sample(shape, "bool"), 1, -1).astype(dtype)
+        data["prod"].flat[:: max(1, math.prod(shape) // 9)] *= 2
+    elif dtype in INTEGERS:
+        data["prod"] = data["prod"] | 1
+
+    def case(name, axes):
+        def function(xp, x):
+            return getattr(xp, name)(view(x), axis=axes)
+
+        expected = _precisely(lambda x: function(np, x)) if dtype in FLOATS else None
+        return Case(f"{name} over {axes}", function, (data[name],), expected)
+
+    return [case(name, axes) for name in names for axes in patterns or axis_patterns(len(shape))]
+
+
+def ordering_cases(dtype):
+    x = np.random.default_rng(0).choice(special_values(dtype), (5, 37))
+    small = whole_numbers(x.shape, dtype)
+    table = {
+        "argsort": (x, lambda xp, x, axis: xp.argsort(x, axis=axis, stable=True)),
+        "cumulative_sum": (small, lambda xp, x, axis: xp.cumulative_sum(x, axis=axis)),
+    }
+    return [
+        Case(f"{name} along {axis}", lambda xp, x, f=f, axis=axis: f(xp, x, axis), (data,), native=False)
+        for name, (data, f) in table.items()
+        for axis in (0, -1)
+    ]
+
+
+def product_cases(dtype, rows, depth, columns, draw=whole_numbers):
+    """Each operand as it is, and as a transposed view."""
+    a, b = draw((rows, depth), dtype), draw((depth, columns), dtype, 1)
+    a_t, b_t, size = a.T.copy(), b.T.copy(), f"{rows}x{depth}x{columns}"
+    # A sum of zeros may have either sign, depending on whether it starts from one.
+    return [
+        Case(f"{name} {size}", function, inputs, signed_zeros=False)
+        for name, function, inputs in [
+            ("a @ b", lambda xp, a, b: a @ b, (a, b)),
+            ("a.T @ b", lambda xp, a, b: a.T @ b, (a_t, b.copy())),
+            ("a @ b.T", lambda xp, a, b: a @ b.T, (a.copy(), b_t)),
+            ("a.T @ b.T", lambda xp, a, b: a.T @ b.T, (a_t.copy(), b_t.copy())),
+        ]
+    ]
+
+
+def large_cases(dtype):
+    return elementwise_cases(sample(LARGE, dtype), sample(LARGE, dtype, 1))
+
+
+class Family(NamedTuple):
+    primitives: tuple
+    cases: Callable
+    dtypes: tuple = DTYPES
+
+
+FAMILIES = {
+    "elementwise": Family((*[row.primitive for row in ELEMENTWISE], ops.where), special_cases),
+    "casts": Family((ops.astype,), cast_cases),
+    "movement": Family(
+        (
+            *(movement.reshape, movement.permute_dims, movement.broadcast_to),
+            *(movement.slice_, movement.update_slice, movement.concat),
+        ),
+        movement_cases,
+    ),
+    "rows": Family((indexing.take_rows, indexing.put_rows, indexing.fail_if), row_cases),
+    "reductions": Family(
+        (reductions.sum_, reductions.prod, reductions.max_, reductions.min_),
+        lambda dtype: reduction_cases(dtype, (37, 43), [(0,), (1,), (0, 1)]),
+    ),
+    "ordering": Family((reductions.argsort, reductions.cumulative_sum), ordering_cases),
+    "products": Family((contraction.matrix_product,), lambda dtype: product_cases(dtype, 13, 21, 37), NUMBERS),
+}

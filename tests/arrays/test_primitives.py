@@ -1,0 +1,71 @@
+"""Every primitive against NumPy, across dtypes, special values, layouts and sizes."""
+
+import numpy as np
+import pytest
+from arrays.op_table import FAMILIES, elementwise_cases, large_cases, movement_cases, row_cases
+from tiers import Case, check_cases, sample, threads
+
+import hotloop as hl
+from hotloop.backends.reference.kernels import KERNELS
+
+LAYOUTS = {
+    "row": ((5, 19), (19,), lambda xp, a, b: (a, b)),
+    "outer": ((11, 1), (1, 3), lambda xp, a, b: (a, b)),
+    "no axes": ((), (), lambda xp, a, b: (a, b)),
+    "empty": ((3, 0), (3, 1), lambda xp, a, b: (a, b)),
+    "strided": ((5, 39), (9, 19), lambda xp, a, b: (a[:, 1::2], b[::2])),
+    "reversed": ((37,), (37,), lambda xp, a, b: (a[::-1], b)),
+    "transposed": ((3, 19, 9), (9, 3, 19), lambda xp, a, b: (a.mT, xp.permute_dims(b, (1, 0, 2)))),
+}
+
+
+def test_every_primitive_has_a_row():
+    covered = {primitive for family in FAMILIES.values() for primitive in family.primitives}
+    assert not [primitive.name for primitive in KERNELS if primitive not in covered]
+
+
+@pytest.mark.parametrize(("name", "dtype"), [(name, dtype) for name, row in FAMILIES.items() for dtype in row.dtypes])
+def test_table(tier, name, dtype):
+    check_cases(FAMILIES[name].cases(dtype), native=tier == "compile")
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int16", "float32"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_layouts(tier, layout, dtype):
+    first, second, view = LAYOUTS[layout]
+    check_cases(elementwise_cases(sample(first, dtype), sample(second, dtype, 1), view), native=tier == "compile")
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float16", "float64"])
+def test_every_short_length(tier, dtype):
+    for length in [*range(35), 63, 64, 65]:
+        x, y = sample(length, dtype), sample(length, dtype, 1)
+        cases = [
+            Case(f"add {length}", lambda xp, x, y: x + y[::-1], (x, y)),
+            Case(f"less {length}", lambda xp, x, y: x < y, (x, y)),
+            Case(f"concat {length}", lambda xp, x, y: xp.concat([x, y[::2]]), (x, y)),
+        ]
+        check_cases(cases, native=tier == "compile")
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int16", "float32"])
+def test_large_odd_sizes(tier, dtype):
+    with threads(2):
+        for cases in (large_cases(dtype), movement_cases(dtype, (13, 131, 127)), row_cases(dtype, 301, 67, 3001)):
+            check_cases(cases, native=tier == "compile")
+
+
+@pytest.mark.parametrize("shape", [(0, 3, 4), (4, 0, 4), (1, 1, 2)])
+def test_movement_of_little_or_nothing(tier, shape):
+    check_cases(movement_cases("float32", shape), native=tier == "compile")
+
+
+@pytest.mark.parametrize(("rows", "columns", "count"), [(3, 0, 2), (3, 2, 0), (1, 1, 1), (5, 1, 33), (2, 64, 3)])
+def test_rows_of_little_or_nothing(tier, rows, columns, count):
+    check_cases(row_cases("float32", rows, columns, count), native=tier == "compile")
+
+
+def test_casts_of_floats_beyond_the_range_keep_the_other_elements(tier):
+    x = np.array([1.5, np.nan, -2.5, np.inf, 3.5, -1e30] * 7, np.float32)
+    for dtype in (hl.int8, hl.int32, hl.int64):
+        assert hl.asarray(x).astype(dtype)[::2].tolist() == [1, -2, 3] * 7

@@ -1,0 +1,121 @@
+"""Code for other processors than the host: run where the host can run it, and otherwise only compiled."""
+
+import dataclasses
+
+import pytest
+from arrays.op_table import FAMILIES, product_cases, reduction_cases
+from nn.small_models import MODELS, train
+from tiers import assert_close, check_cases, run_cases, threads
+
+import hotloop as hl
+from hotloop.backends.cpu import kernels, llvm
+from hotloop.backends.cpu.backend import CpuBackend
+from hotloop.backends.cpu.executable import CpuExecutable
+from hotloop.backends.cpu.runner_kernel import Runner
+from hotloop.backends.cpu.target import ARM64, AVX2, AVX512, Target
+from hotloop.runtime import compiled, devices
+
+
+class SixteenLanes(Target):
+    """AVX-512's lanes and tiles, in whatever instructions the features allow."""
+
+    vector_bits = 512
+
+
+SSE4 = Target(AVX2.triple, "x86-64-v2", "+sse4.2")
+RUNNABLE = {"avx2": AVX2, "sse4": SSE4, "16 lanes": SixteenLanes(*dataclasses.astuple(AVX2))}
+FOREIGN = {"arm64": ARM64, "avx512": AVX512}
+
+# One dtype of each width, since lane counts and masks depend on that alone.
+DTYPES = ("bool", "int16", "float16", "float32", "float64", "uint64")
+PRODUCTS = [(1, 37, 70), (70, 37, 1), (9, 300, 7), (5, 300, 401), (33, 130, 131), (131, 259, 133)]
+REDUCED = [(70_001,), (20_001, 3), (3, 20_001), (5, 7, 67)]
+
+
+def table(name):
+    """Lists of cases, each for one trace."""
+    if name == "large":
+        yield [case for dtype in ("float32", "float64") for sizes in PRODUCTS for case in product_cases(dtype, *sizes)]
+        yield [case for shape in REDUCED for case in reduction_cases("float32", shape, names=("sum",))]
+    else:
+        yield from (FAMILIES[name].cases(dtype) for dtype in DTYPES if dtype in FAMILIES[name].dtypes)
+
+
+PARTS = [*(name for name in FAMILIES if name != "ordering"), "large"]
+
+
+@pytest.fixture(params=RUNNABLE)
+def runnable(request, monkeypatch):
+    """Compiled code is generated for this target, and run."""
+    target, host = RUNNABLE[request.param], llvm.host_target()
+    if not all(host.has(feature[1:]) for feature in target.features.split(",")):
+        pytest.skip(f"this processor cannot run code for {target.cpu}")
+    backend = CpuBackend(target)
+    monkeypatch.setattr(devices, "cpu", lambda: backend)
+    with hl.mode("compile"), threads(2):
+        yield target
+
+
+class Unloaded:
+    def __getitem__(self, name):
+        return 0
+
+
+class CompilingStore:
+    """Compiles each kernel that a plan asks for, and loads none."""
+
+    def __init__(self, target):
+        self.target, self.compiled = target, set()
+
+    def __getitem__(self, kernel):
+        if (type(kernel), kernel) not in self.compiled:
+            assert llvm.compile_object(str(kernels.generate(kernel, self.target)), self.target)
+            self.compiled.add((type(kernel), kernel))
+        return Unloaded()
+
+
+@pytest.fixture(params=FOREIGN)
+def foreign(request, monkeypatch):
+    """Each plan for the host is also built and compiled for this target."""
+    target = FOREIGN[request.param]
+    store, registry, build_plan = CompilingStore(target), CpuBackend(target).registry, compiled.build_plan
+
+    def build_both(*arguments):
+        CpuExecutable(build_plan(*arguments[:-1], registry), store)
+        return build_plan(*arguments)
+
+    monkeypatch.setattr(compiled, "build_plan", build_both)
+    with hl.mode("compile"):
+        yield store
+
+
+@pytest.mark.parametrize("name", PARTS)
+def test_the_op_table_passes(runnable, name):
+    for cases in table(name):
+        check_cases(cases, native=runnable.has("f16c"))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_training_agrees_with_the_reference(runnable, name):
+    with hl.mode("eager"):
+        expected = train(name, batch=19)
+    for ours, theirs in zip(train(name, batch=19), expected, strict=True):
+        assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("name", PARTS)
+def test_the_op_table_compiles(foreign, name):
+    for cases in table(name):
+        run_cases(cases, native=True)
+    assert foreign.compiled
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_training_compiles(foreign, name):
+    train(name, batch=19, steps=1)
+    assert foreign.compiled
+
+
+@pytest.mark.parametrize("target", [AVX2, AVX512, ARM64, SSE4], ids=lambda target: target.cpu)
+def test_the_runner_compiles(target):
+    assert llvm.compile_object(str(kernels.generate(Runner(), target)), target)

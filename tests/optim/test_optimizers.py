@@ -1,0 +1,240 @@
+"""Optimizers against PyTorch's, over enough steps to cross from the reference tier to the compiled one."""
+
+import pytest
+import torch
+from tiers import LARGE, assert_close, assert_same, leaf, natively, sample, threads
+
+import hotloop as hl
+from hotloop import nn, optim
+
+OPTIMIZERS = [
+    "SGD(p, lr=0.05)",
+    "SGD(p, lr=0.05, weight_decay=0.1)",
+    "SGD(p, lr=0.05, momentum=0.9, dampening=0.3)",
+    "SGD(p, lr=0.05, momentum=0.8, nesterov=True, weight_decay=0.01)",
+    "Adam(p)",
+    "Adam(p, lr=0.01, betas=(0.5, 0.9), eps=1e-3, weight_decay=0.1)",
+    "AdamW(p)",
+    "AdamW(p, lr=0.01, weight_decay=0.3)",
+    "AdamW([{'params': p[:1], 'weight_decay': 0}, {'params': p[1:], 'lr': 0.03, 'betas': (0.0, 0.9)}], lr=0.01)",
+]
+STATEFUL = ["SGD(p, lr=0.05, momentum=0.9, dampening=0.3, weight_decay=0.1)", "AdamW(p, lr=0.01, weight_decay=0.3)"]
+
+
+class Run:
+    """One small regression, in either library."""
+
+    def __init__(self, library, optimizer, dtype="float64"):
+        self.library, self.dtype = library, dtype
+        shapes = [(7, 19), (19,), (19, 3), ()]
+        self.parameters = [library.nn.Parameter(self.data(shape, seed) / 2) for seed, shape in enumerate(shapes)]
+        self.optimizer = eval(f"optim.{optimizer}", {"optim": library.optim, "p": self.parameters})
+
+    def data(self, shape, seed):
+        return self.library.asarray(sample(shape, self.dtype, seed))
+
+    def loss(self, number, batch=11, uses_gain=True):
+        first, bias, second, gain = self.parameters
+        x = self.data((batch, 7), number)
+        prediction = self.library.tanh(x @ first + bias) @ second
+        return (((prediction * gain if uses_gain else prediction) - x[:, :3]) ** 2).mean()
+
+    def step(self, number, **options):
+        self.optimizer.zero_grad()
+        loss = self.loss(number, **options)
+        loss.backward()
+        self.optimizer.step()
+        return loss.item()
+
+
+def assert_agree(ours, theirs):
+    for x, peer in zip(ours.parameters, theirs.parameters, strict=True):
+        assert_close(x, peer.detach())
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_many_steps(optimizer, dtype):
+    ours, theirs = Run(hl, optimizer, dtype), Run(torch, optimizer, dtype)
+    with hl.mode("auto"):
+        for number in range(30):
+            with natively(number > 5):
+                assert ours.step(number) == pytest.approx(theirs.step(number), rel=1e-5)
+    assert_agree(ours, theirs)
+    state, expected = ours.optimizer.state_dict(), theirs.optimizer.state_dict()
+    for group, peer in zip(state["param_groups"], expected["param_groups"], strict=True):
+        assert group.items() <= peer.items()
+    assert state["state"].keys() == expected["state"].keys()
+    for number, entries in expected["state"].items():
+        assert state["state"][number].keys() == entries.keys()
+        for name, x in state["state"][number].items():
+            if name == "step":
+                assert x == 30
+            else:
+                assert_close(x, entries[name], label=name)
+
+
+def changing_batches(run, number):
+    run.step(number, batch=[11, 11, 11, 5, 1, 37][number % 6])
+
+
+def an_absent_gradient(run, number):
+    run.step(number, uses_gain=number % 3 == 2)
+
+
+def changing_settings(run, number):
+    run.optimizer.param_groups[0].update(lr=0.1 / (1 + number), weight_decay=0.1 * (number % 3))
+    run.step(number)
+
+
+def accumulation(run, number):
+    run.loss(number).backward()
+    if number % 3 == 2:
+        run.optimizer.step()
+        run.optimizer.zero_grad(set_to_none=number % 2 == 0)
+
+
+def a_read_before_backward_and_clipping(run, number):
+    run.optimizer.zero_grad()
+    loss = run.loss(number)
+    loss.item()
+    loss.backward()
+    run.library.nn.utils.clip_grad_norm_(run.parameters, 0.5)
+    run.optimizer.step()
+
+
+def a_closure(run, number):
+    def closure():
+        run.optimizer.zero_grad()
+        losses.append(run.loss(number))
+        losses[0].backward()
+        return losses[0]
+
+    losses = []
+    assert run.optimizer.step(closure) is losses[0]
+
+
+def writes_between_steps(run, number):
+    run.step(number)
+    with run.library.no_grad():
+        run.parameters[0][number % 7] *= 0.5
+        run.parameters[1] -= run.parameters[1].mean()
+
+
+def freezing(run, number):
+    run.parameters[0].requires_grad_(number % 8 >= 4)
+    run.step(number)
+
+
+LOOPS = [
+    changing_batches,
+    an_absent_gradient,
+    changing_settings,
+    accumulation,
+    a_read_before_backward_and_clipping,
+    a_closure,
+    writes_between_steps,
+    freezing,
+]
+
+
+@pytest.mark.parametrize("mode", ["eager", "auto"])
+@pytest.mark.parametrize("optimizer", STATEFUL, ids=["SGD", "AdamW"])
+@pytest.mark.parametrize("loop", LOOPS)
+def test_loop(loop, optimizer, mode):
+    with hl.mode(mode):
+        ours, theirs = Run(hl, optimizer), Run(torch, optimizer)
+        for number in range(24):
+            loop(ours, number)
+            loop(theirs, number)
+    assert_agree(ours, theirs)
+
+
+@pytest.mark.parametrize("optimizer", STATEFUL)
+def test_a_large_odd_parameter(optimizer):
+    results = []
+    for library in (hl, torch):
+        x = library.nn.Parameter(library.asarray(sample(LARGE)))
+        stepper = eval(f"optim.{optimizer}", {"optim": library.optim, "p": [x]})
+        with threads(2):
+            for _ in range(6):
+                stepper.zero_grad()
+                (x * x).sum().backward()
+                stepper.step()
+        results.append(x.detach())
+    assert_close(*results)
+
+
+@pytest.mark.parametrize("optimizer", STATEFUL)
+def test_resuming_from_a_snapshot_that_later_steps_did_not_change(tier, optimizer):
+    first, second = Run(hl, optimizer), Run(hl, optimizer.replace("lr=0.0", "lr=0.00"))
+    for number in range(8):
+        if number == 4:
+            state, weights = first.optimizer.state_dict(), [x.detach().copy() for x in first.parameters]
+        first.step(number)
+    for _ in range(2):
+        second.optimizer.load_state_dict(state)
+        with hl.no_grad():
+            for x, saved in zip(second.parameters, weights):
+                x[...] = saved
+        for number in range(4, 8):
+            second.step(number)
+        for x, expected in zip(second.parameters, first.parameters):
+            assert_same(x, expected)
+
+
+@pytest.mark.parametrize("optimizer", STATEFUL)
+@pytest.mark.parametrize("bad_step", [0, 6])
+def test_a_step_with_a_bad_index_changes_nothing(optimizer, bad_step):
+    def attempt(run, number, row):
+        run.optimizer.zero_grad()
+        (run.loss(number) + run.parameters[1][run.library.asarray([row]) + 0].sum()).backward()
+        run.optimizer.step()
+
+    ours, theirs = Run(hl, optimizer), Run(torch, optimizer)
+    for number in range(9):
+        if number == bad_step:
+            with pytest.raises(IndexError):
+                attempt(ours, number, 19)
+        attempt(ours, number, number)
+        attempt(theirs, number, number)
+    assert_agree(ours, theirs)
+
+
+def test_a_subclass_written_as_for_pytorch():
+    def run(library):
+        class Averaging(library.optim.Optimizer):
+            @library.no_grad()
+            def step(self):
+                for group in self.param_groups:
+                    for x in group["params"]:
+                        average = self.state[x].setdefault("average", library.zeros_like(x))
+                        average += (x.grad - average) * 0.3
+                        x -= group["lr"] * library.tanh(average)
+
+        result = Run(library, "SGD(p)")
+        result.optimizer = Averaging(result.parameters, {"lr": 0.02})
+        for number in range(12):
+            result.step(number)
+        return result
+
+    assert_agree(run(hl), run(torch))
+
+
+@pytest.mark.parametrize(
+    ("call", "kind", "message"),
+    [
+        ("SGD([])", ValueError, "no parameters"),
+        ("SGD(x)", TypeError, "iterable"),
+        ("SGD([x, x])", ValueError, "twice"),
+        ("SGD([x * 2])", ValueError, "computed"),
+        ("SGD([x], lr=-1)", ValueError, "lr"),
+        ("SGD([x], nesterov=True)", ValueError, "momentum"),
+        ("Adam([x], betas=(1, 0.9))", ValueError, "betas"),
+        ("Adam([x], no_such_option=True)", TypeError, "no_such_option"),
+        ("Adam([x]).load_state_dict(optim.Adam(nn.Linear(1, 1).parameters()).state_dict())", ValueError, "groups"),
+    ],
+)
+def test_mistake(call, kind, message):
+    with pytest.raises(kind, match=message):
+        eval(f"optim.{call}", {"optim": optim, "nn": nn, "x": leaf(sample(2))})

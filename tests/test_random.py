@@ -1,0 +1,146 @@
+"""Random draws: their distributions, their state, and their agreement between tiers."""
+
+import math
+
+import numpy as np
+import pytest
+from tiers import FLOATS, INTEGERS, LARGE, assert_close, assert_same, natively, threads
+
+import hotloop as hl
+import hotloop.nn.functional as F
+from hotloop import random
+
+
+def on_both_tiers(draw):
+    runs = []
+    for mode in ("eager", "compile"):
+        random.seed(3)
+        with hl.mode(mode), threads(2):
+            runs.append(draw())
+    return zip(*runs, strict=True)
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (5, 7), (LARGE,)], ids=str)
+def test_uniform_and_integer_draws_are_the_same_bits_on_both_tiers(shape):
+    def draw():
+        return [
+            *[random.uniform(shape, -0.3, 1.7, dtype=dtype) for dtype in FLOATS],
+            *[random.randint(np.iinfo(dtype).min + 1, np.iinfo(dtype).max, shape, dtype=dtype) for dtype in INTEGERS],
+            random.randint(-3, 4, shape),
+            F.dropout(hl.ones(shape), 0.3) == 0,
+            random.permutation(math.prod(shape)),
+        ]
+
+    for reference, compiled in on_both_tiers(draw):
+        assert_same(compiled, reference)
+
+
+def test_normal_draws_agree_to_rounding():
+    for reference, compiled in on_both_tiers(lambda: [random.normal(1001, 1, 2, dtype=dtype) for dtype in FLOATS]):
+        assert_close(compiled, reference)
+
+
+def test_draws_are_native_and_a_new_state_compiles_nothing():
+    with hl.mode("compile"):
+        for seed in range(4):
+            random.seed(seed)
+            before = hl.stats().plans_built
+            with natively():
+                total = random.uniform(9, 0, seed) + random.normal(9) + random.randint(0, 5 + seed, 9)
+            assert total.shape == (9,)
+            assert hl.stats().plans_built - before == (seed == 0)
+
+
+def assert_mean(samples, expected):
+    """Within five standard errors."""
+    samples = np.asarray(samples, np.float64)
+    assert abs(samples.mean() - expected) <= 5 * samples.std() / math.sqrt(samples.size)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_uniform_moments(tier, dtype):
+    x = random.uniform(LARGE, dtype=dtype).numpy().astype(np.float64)
+    assert 0 <= x.min() < 1e-3 and 0.999 < x.max() < 1
+    assert_mean(x, 1 / 2)
+    assert_mean(x * x, 1 / 3)
+    assert_mean((x[1:] - 0.5) * (x[:-1] - 0.5), 0)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_uniform_stays_below_its_upper_bound(tier, dtype):
+    high = 1 + 8 * float(np.finfo(dtype).eps)
+    x = random.uniform(1001, 1, high, dtype=dtype).numpy()
+    assert x.min() >= 1 and x.max() < high
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_normal_moments(tier, dtype):
+    x = (random.normal(LARGE, 1, 2, dtype=dtype).numpy().astype(np.float64) - 1) / 2
+    for power, moment in [(1, 0), (2, 1), (3, 0), (4, 3)]:
+        assert_mean(x**power, moment)
+    assert_mean(abs(x) > 3, math.erfc(3 / math.sqrt(2)))
+    assert_mean(x[1:] * x[:-1], 0)
+
+
+def test_integers_are_equally_likely(tier):
+    x = random.randint(-2, 5, LARGE).numpy()
+    assert np.unique(x).tolist() == list(range(-2, 5))
+    for value in range(-2, 5):
+        assert_mean(x == value, 1 / 7)
+
+
+def test_permutation(tier):
+    x = random.permutation(1001).tolist()
+    assert x != sorted(x) == list(range(1001))
+
+
+@pytest.mark.parametrize("axis", [0, -1])
+def test_categorical_follows_the_softmax(tier, axis):
+    logits = hl.broadcast_to(hl.log(hl.asarray([0.1, 0, 0.6, 0.3])) + 5, (20_001, 4))
+    x = random.categorical(logits.T if axis == 0 else logits, axis).numpy()
+    for value, probability in enumerate([0.1, 0, 0.6, 0.3]):
+        assert_mean(x == value, probability)
+
+
+def test_successive_draws_and_neighbouring_seeds_share_nothing(tier):
+    draws = []
+    for seed in (0, 1, 2, -1, 2**63):
+        random.seed(seed)
+        draws += [random.randint(0, 2**62, 1001).numpy() for _ in range(2)]
+    assert np.unique(draws).size == 10 * 1001
+
+
+def test_the_state_is_taken_when_a_draw_is_recorded(tier):
+    random.uniform(3)
+    state = random.get_state()
+    pending = random.uniform(5)
+    random.seed(99)
+    other = random.uniform(5)
+    random.set_state(state)
+    assert_same(random.uniform(5), pending)
+    assert (other != pending).all()
+
+
+def test_a_draw_used_twice_is_one_draw(tier):
+    x = random.normal((37, 37))
+    symmetric, total = x + x.T, x.sum(0)
+    assert_same(symmetric, x.numpy() + x.numpy().T)
+    assert_close(total, x.numpy().sum(0))
+
+
+@pytest.mark.parametrize(
+    ("call", "kind"),
+    [
+        ("uniform(3, 1, 0)", ValueError),
+        ("uniform(-1)", ValueError),
+        ("uniform(3, dtype='int32')", TypeError),
+        ("normal(3, 0, -1)", ValueError),
+        ("randint(2, 2)", ValueError),
+        ("randint(0, 300, dtype='uint8')", OverflowError),
+    ],
+)
+def test_a_mistake_leaves_the_state_alone(call, kind):
+    state = random.get_state()
+    with pytest.raises(kind):
+        eval(f"random.{call}")
+    assert random.get_state() == state
