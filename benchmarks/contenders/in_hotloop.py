@@ -2,10 +2,10 @@
 
 import math
 
-import hotloop.nn.functional as F
 import numpy as np
 
 import hotloop as hl
+import hotloop.nn.functional as F
 from benchmarks.contenders import Step
 from benchmarks.problems import CLASSES, HEADS, VISCOSITY, VOCABULARY, Batch, Sizes, Tree, Weights, euler_step_size
 from hotloop import Tensor, nn, optim

@@ -79,6 +79,7 @@ from hotloop.arrays.manipulation import (
     concat,
     expand_dims,
     flip,
+    mark_dynamic,
     matrix_transpose,
     moveaxis,
     permute_dims,
@@ -110,8 +111,11 @@ from hotloop.arrays.statistics import (
     var,
 )
 from hotloop.arrays.tensor import Tensor
+from hotloop.autograd.transforms import grad, jvp, value_and_grad, vjp
+from hotloop.explaining import explain
 from hotloop.ir.dtypes import bool_ as bool
 from hotloop.ir.dtypes import float16, float32, float64, int8, int16, int32, int64, uint8, uint16, uint32, uint64
+from hotloop.replaying import jit
 from hotloop.runtime.control import enable_grad, mode, no_grad, stats, sync
 from hotloop.runtime.devices import get_num_threads, set_num_threads
 from hotloop.runtime.trace import is_grad_enabled
@@ -156,6 +160,7 @@ __all__ = [
     "erf",
     "exp",
     "expand_dims",
+    "explain",
     "expm1",
     "eye",
     "flip",
@@ -168,6 +173,7 @@ __all__ = [
     "full",
     "full_like",
     "get_num_threads",
+    "grad",
     "greater",
     "greater_equal",
     "inf",
@@ -179,6 +185,8 @@ __all__ = [
     "isfinite",
     "isinf",
     "isnan",
+    "jit",
+    "jvp",
     "less",
     "less_equal",
     "linspace",
@@ -189,6 +197,7 @@ __all__ = [
     "logical_or",
     "logical_xor",
     "logsumexp",
+    "mark_dynamic",
     "matmul",
     "matrix_transpose",
     "max",
@@ -248,7 +257,9 @@ __all__ = [
     "uint32",
     "uint64",
     "unstack",
+    "value_and_grad",
     "var",
+    "vjp",
     "where",
     "zeros",
     "zeros_like",

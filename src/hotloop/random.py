@@ -16,6 +16,7 @@ from hotloop.ir import random as ops
 from hotloop.ir.dtypes import DType, as_dtype, float32, float64, int64
 from hotloop.ir.graph import Op
 from hotloop.runtime.recorder import record
+from hotloop.runtime.values import Draw
 
 __all__ = ["categorical", "get_state", "normal", "permutation", "randint", "seed", "set_state", "uniform"]
 
@@ -40,7 +41,7 @@ def set_state(state: Mapping[str, int]) -> None:
         _state.update(checked)
 
 
-def reserve(count: int) -> int:
+def reserve(count: int) -> Draw:
     """Where a draw of `count` numbers starts in the stream."""
     with _lock:
         word, drawn = _state["seed"] % _WORDS, _state["drawn"]
@@ -48,7 +49,9 @@ def reserve(count: int) -> int:
     # Mixing the seed puts neighbouring seeds far apart in the stream.
     for shift, factor in ops.MIXING_ROUNDS:
         word = (word ^ (word >> shift)) * factor % _WORDS
-    return as_word(word + drawn * ops.GAMMA)
+    start = Draw(as_word(word + drawn * ops.GAMMA))
+    start.count = count
+    return start
 
 
 def _draw(op: Op, shape: ShapeLike, parameters: tuple[float, float], dtype: DType, device: str | None) -> Tensor:
@@ -64,7 +67,7 @@ def uniform(
 ) -> Tensor:
     if not low <= high:
         raise ValueError(f"uniform: low is {low} and high is {high}")
-    return _draw(ops.uniform, shape, (float(low), float(high - low)), as_dtype(dtype), device)
+    return _draw(ops.uniform, shape, (float(low), float(high)), as_dtype(dtype), device)
 
 
 def normal(

@@ -11,7 +11,7 @@ import numpy as np
 from hotloop.arrays.tensor import Tensor, wrap
 from hotloop.backends.reference.kernels import Array
 from hotloop.ir import elementwise as ops
-from hotloop.ir.composites import join
+from hotloop.ir.composites import stack
 from hotloop.ir.differentiation import alias
 from hotloop.ir.dtypes import FROM_NUMPY, DType, as_dtype, float32, int64
 from hotloop.ir.graph import Op
@@ -19,6 +19,7 @@ from hotloop.runtime.recorder import record, record_unary
 from hotloop.runtime.values import Leaf, Value, value_type
 
 ShapeLike: TypeAlias = int | Sequence[int]
+_DEFAULTS = (None, None, None)
 
 
 def check_device(device: str | None) -> None:
@@ -28,7 +29,7 @@ def check_device(device: str | None) -> None:
 
 def as_ints(sizes: ShapeLike) -> tuple[int, ...]:
     if sizes.__class__ is tuple or (isinstance(sizes, Iterable) and getattr(sizes, "shape", None) != ()):
-        return tuple(map(operator.index, sizes))  # type: ignore[arg-type]
+        return tuple(map(operator.index, sizes))
     return (operator.index(sizes),)  # type: ignore[arg-type]
 
 
@@ -59,7 +60,7 @@ def _items(nested: Any) -> list[Any]:
 
 def asarray(obj: Any, /, *, dtype: DType | None = None, device: str | None = None, copy: bool | None = None) -> Tensor:
     """Data from NumPy is copied and keeps its dtype. Python numbers become float32, int64 or bool."""
-    if obj.__class__ is np.ndarray and dtype is device is copy is None and (found := FROM_NUMPY.get(obj.dtype)):
+    if obj.__class__ is np.ndarray and (dtype, device, copy) == _DEFAULTS and (found := FROM_NUMPY.get(obj.dtype)):
         return wrap(Value(value_type(found, obj.shape), obj.copy()))
     check_device(device)
     wanted = None if dtype is None else as_dtype(dtype)
@@ -69,7 +70,7 @@ def asarray(obj: Any, /, *, dtype: DType | None = None, device: str | None = Non
         return astype(obj, wanted or obj.dtype, copy=bool(copy))
     items = _items(obj)
     if any(isinstance(item, Tensor) for item in items):
-        return wrap(record(join, [value_of(asarray(part, dtype=wanted)) for part in obj], (0, True)))
+        return wrap(record(stack, [value_of(asarray(part, dtype=wanted)) for part in obj], (0,)))
     if wanted is None:
         obj = np.asarray(obj)
         is_python_float = obj.dtype == np.float64 and all(type(item) in (bool, int, float) for item in items)
@@ -124,7 +125,7 @@ def as_number(x: Any) -> float | None:
     """A Python or NumPy scalar as a plain bool, int or float, and anything else as None."""
     for kinds, plain in (((bool, np.bool_), bool), ((int, np.integer), int), ((float, np.floating), float)):
         if isinstance(x, kinds):
-            return plain(x)  # type: ignore[no-any-return]
+            return plain(x)
     return None
 
 

@@ -64,7 +64,8 @@ def arange(
 ) -> Tensor:
     if step == 0:
         raise ValueError("arange: the step must not be zero")
-    return _with_default_dtype(np.arange(*((0, start) if stop is None else (start, stop)), step), dtype, device)
+    first, end = (0, start) if stop is None else (start, stop)
+    return _with_default_dtype(np.arange(first, end, step), dtype, device)
 
 
 def linspace(

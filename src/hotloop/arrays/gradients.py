@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 from hotloop.arrays.conversion import astype, value_of
 from hotloop.arrays.creation import zeros_like
 from hotloop.arrays.tensor import Tensor, wrap
-from hotloop.arrays.writing import Snapshot, update, write
+from hotloop.arrays.writing import Snapshot, origin_of, update, write
 from hotloop.ir.differentiation import detach
 from hotloop.ir.elementwise import add
 from hotloop.runtime.backward import Target, backward, is_inside
 from hotloop.runtime.control import enable_grad, no_grad
-from hotloop.runtime.flush import compute, flush
+from hotloop.runtime.flush import flush
 from hotloop.runtime.recorder import record_binary, record_unary
+from hotloop.runtime.tape import TapeNode
 from hotloop.runtime.trace import THREAD
 from hotloop.runtime.values import Hook, Leaf, Value
+from hotloop.runtime.view_reads import VIEW_HOOKS, ViewHooks
 
 
 def with_origin(value: Value, origin: Any) -> Value:
     """The same elements with another history, or with None, none."""
-    fresh = record_unary(detach, value) if value.data is None else Value(value.type, value.data)
+    is_recorded = value.data is None or THREAD.trace.is_replayed
+    fresh = record_unary(detach, value) if is_recorded else Value(value.type, value.data)
     fresh.type, fresh.origin = value.type.with_tracking(origin is not None), origin
     return fresh
 
@@ -42,7 +45,9 @@ def replace(tensor: Tensor, source: Tensor) -> None:
 def clear_gradients(tensors: Iterable[Tensor], set_to_none: bool) -> None:
     for tensor in tensors:
         leaf = tensor._gate if tensor._value is None else tensor._value.origin
-        if isinstance(leaf, Leaf) and leaf.grad is not None:
+        if not isinstance(leaf, Leaf):
+            leaf = getattr(tensor, "_own_leaf", None)
+        if leaf is not None and leaf.grad is not None:
             leaf.grad = None if set_to_none else zeros_like(leaf.grad)
 
 
@@ -53,15 +58,17 @@ def set_requires_grad(tensor: Tensor, wanted: bool) -> None:
         raise TypeError(f"only a float tensor can require a gradient, not one of {tensor.dtype}")
     if not tensor.is_leaf:
         raise RuntimeError("only a leaf can stop requiring a gradient; use detach()")
+    leaf = tensor._own_leaf = tensor._leaf() or getattr(tensor, "_own_leaf", None) or Leaf()
+    leaf.is_frozen = not wanted
     if tensor._value is None:
-        tensor._gate = Leaf() if wanted else False
+        tensor._gate = leaf if wanted else False
         THREAD.trace.view_cache.clear()
     else:
-        tensor._value = with_origin(tensor._value, Leaf() if wanted else None)
+        tensor._value = with_origin(tensor._value, leaf if wanted else None)
 
 
 def set_grad(tensor: Tensor, gradient: Tensor | None) -> None:
-    leaf = tensor._leaf()
+    leaf = tensor._leaf() or getattr(tensor, "_own_leaf", None)
     if gradient is not None:
         if leaf is None:
             raise RuntimeError("only a leaf that requires a gradient has a grad to assign")
@@ -76,7 +83,9 @@ def set_grad(tensor: Tensor, gradient: Tensor | None) -> None:
 
 
 def target_of(tensor: Tensor) -> Target:
-    return tensor._leaf() or tensor._value or tensor._number
+    if tensor._value is None and tensor._gate is True:
+        return tensor._number
+    return tensor._leaf() or tensor._value or _tracked_read(tensor)
 
 
 def differentiate(
@@ -116,10 +125,14 @@ def _seed(root: Value, cotangent: Tensor | None) -> Value | None:
 def accumulate(
     outputs: Sequence[Tensor], cotangents: Sequence[Tensor | None], retain_graph: bool | None, create_graph: bool
 ) -> None:
+    if THREAD.trace.is_replayed:
+        raise RuntimeError("backward() under hl.jit would set .grad only once; use hl.grad or hl.autograd.grad")
     gradients = differentiate(outputs, cotangents, None, retain_graph, create_graph)
     adds = False
     while gradients:
         leaf, value = gradients.popitem()
+        if leaf.is_frozen:
+            continue
         if leaf.grad is None and (create_graph or not value.type.tracked):
             leaf.grad = wrap(value)
         else:
@@ -150,29 +163,33 @@ class HookHandle:
 
 
 def _hooks_of(tensor: Tensor) -> list[Hook]:
-    leaf = tensor._leaf()
+    leaf, trace = tensor._leaf(), THREAD.trace
     if leaf is not None:
         return leaf.hooks
-    if tensor._value is None:
-        # Each use of a view is a value of its own, so a view with a hook has to become one value.
-        tensor._value = tensor._read()
-        del tensor._base
-    value, trace = tensor._value, THREAD.trace
+    if tensor._value is None and tensor._gate is True:
+        # The hooks live as long as the history of the tensor that the view shows, as they would on that tensor.
+        hooks = VIEW_HOOKS.setdefault(tensor._number, ViewHooks())
+        while tensor._value is None and tensor._gate is True:
+            tensor = tensor._base
+        origin = origin_of(tensor._value or _tracked_read(tensor))
+        (origin.view_hooks if isinstance(origin, Leaf) else origin[0].view_hooks).append(hooks)
+        return hooks
+    value = tensor._value or _tracked_read(tensor)
     if is_inside(value, trace):
         return trace.hooks.setdefault(value.register, [])
-    if value.origin is None:
-        compute(value)
-    assert isinstance(value.origin, tuple)
-    return value.origin[0].hooks.setdefault(value.origin[1], [])
+    node, register = cast("tuple[TapeNode, int]", origin_of(value))
+    return node.hooks.setdefault(register, [])
 
 
 def register_hook(tensor: Tensor, hook: Callable[[Tensor], Tensor | None]) -> HookHandle:
+    if THREAD.trace.is_replayed:
+        raise RuntimeError("register_hook: a hook is Python, which a function under hl.jit runs only once")
     if not tensor.requires_grad:
         raise RuntimeError("register_hook: this tensor does not require a gradient")
 
     def on_value(gradient: Value) -> Value:
-        replaced = hook(wrap(gradient))
-        value = gradient if replaced is None else value_of(replaced)
+        replaced = hook(argument := wrap(gradient))
+        value = value_of(argument if replaced is None else replaced)
         if value.type.plain != gradient.type.plain:
             raise ValueError(f"a hook turned a gradient of type {gradient.type} into one of {value.type}")
         return value

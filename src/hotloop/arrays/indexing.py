@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,13 +18,10 @@ from hotloop.ir.types import normalize_axis
 from hotloop.runtime.recorder import record
 from hotloop.runtime.values import Value
 
-_EVERYTHING = (None, None, None)
-
 
 def are_below(indices: Tensor, limit: int) -> bool:
     """Whether the indices are computed, and all from 0 up to the limit."""
-    root = indices._root()
-    if root.data is None or not root.type.dtype.is_integer:
+    if not indices._is_computed() or not indices.dtype.is_integer:
         return False
     # Seen as unsigned, a negative index is huge. `argmax` has a fifth of the overhead of `max`.
     unsigned = indices._elements().astype(np.uint64)
@@ -37,7 +33,7 @@ def checked_indices(indices: Tensor, low: int, high: int, name: str, ignored: in
     if not indices.dtype.is_integer:
         raise IndexError(f"{name}: indices must be integers, not {indices.dtype}")
     value = value_of(indices)
-    if indices._root().data is None and high:
+    if not indices._is_computed() and high:
         record(check_indices, (value, low, high, 0 if ignored is None else ignored), (name,))
         return value
     if not are_below(indices, high):
@@ -58,10 +54,8 @@ class _Index(NamedTuple):
 
 
 def _normalized(part: Any) -> Any:
-    if part is None or part is ...:
+    if part is None or part is ... or isinstance(part, slice):
         return part
-    if isinstance(part, slice):
-        return tuple([None if bound is None else operator.index(bound) for bound in (part.start, part.stop, part.step)])
     if isinstance(part, int | np.integer) and not isinstance(part, bool):
         return int(part)
     if not isinstance(part, Tensor | np.ndarray | np.bool_ | list | tuple | range | bool):
@@ -94,7 +88,7 @@ def _parse(x: Tensor, key: Any) -> _Index:
         if part.dtype.is_bool:
             masks.append((axis, part.shape or (1,)))
             indices = [adopt(found.astype(np.int64)) for found in np.atleast_1d(part._elements()).nonzero()]
-        basic += [_EVERYTHING if _axes_taken(part) else None] * len(indices)
+        basic += [slice(None) if _axes_taken(part) else None] * len(indices)
         arrays.update(enumerate(indices, axis))
         axis += len(indices)
     view = x._view(slice_step(x._layout(), basic))

@@ -10,9 +10,9 @@ from hotloop.arrays.conversion import ShapeLike, as_ints, as_shape, asarray, val
 from hotloop.arrays.creation import arange, zeros
 from hotloop.arrays.tensor import Tensor, wrap
 from hotloop.arrays.views import broadcast_step, permute_step, reshape_step
-from hotloop.ir import movement
-from hotloop.ir.composites import join
+from hotloop.ir import composites, movement
 from hotloop.ir.elementwise import where
+from hotloop.ir.graph import Op
 from hotloop.ir.sizes import hints
 from hotloop.ir.types import Axes, broadcast_shapes, normalize_axes, normalize_axis
 from hotloop.runtime.recorder import record, record_unary
@@ -84,19 +84,19 @@ def flip(x: Tensor, /, *, axis: Axes = None) -> Tensor:
     return _tensor(x)[tuple([slice(None, None, -1 if n in axes else None) for n in range(x.ndim)])]
 
 
-def _join(name: str, arrays: Sequence[Tensor], axis: int, new_axis: bool) -> Tensor:
+def _join(op: Op, arrays: Sequence[Tensor], axis: int) -> Tensor:
     values = [value_of(x) for x in arrays]
     if not values:
-        raise ValueError(f"{name}: needs at least one tensor")
-    return wrap(record(join, values, (operator.index(axis), new_axis)))
+        raise ValueError(f"{op}: needs at least one tensor")
+    return wrap(record(op, values, (operator.index(axis),)))
 
 
 def concat(arrays: Sequence[Tensor], /, *, axis: int | None = 0) -> Tensor:
-    return _join("concat", [reshape(x, -1) for x in arrays] if axis is None else arrays, axis or 0, False)
+    return _join(composites.concat, [reshape(x, -1) for x in arrays] if axis is None else arrays, axis or 0)
 
 
 def stack(arrays: Sequence[Tensor], /, *, axis: int = 0) -> Tensor:
-    return _join("stack", arrays, axis, True)
+    return _join(composites.stack, arrays, axis)
 
 
 def unstack(x: Tensor, /, *, axis: int = 0) -> tuple[Tensor, ...]:
@@ -132,3 +132,10 @@ def tril(x: Tensor, /, *, k: int = 0) -> Tensor:
 
 def triu(x: Tensor, /, *, k: int = 0) -> Tensor:
     return _triangle(x, k, lower=False)
+
+
+def mark_dynamic(x: Tensor, axis: int) -> Tensor:
+    """Say that an axis will vary, so that the first plan already takes its length at run time. Returns `x`."""
+    axis, root = normalize_axis(axis, x.ndim), x._root()
+    root.marks = getattr(root, "marks", frozenset()) | {(axis if root is x._value else None, x.shape[axis])}
+    return x

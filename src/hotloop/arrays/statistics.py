@@ -7,7 +7,6 @@ import operator
 from typing import Any
 
 from hotloop.arrays.conversion import as_ints, asarray, value_of
-from hotloop.arrays.elementwise import sqrt
 from hotloop.arrays.indexing import take_along_axis
 from hotloop.arrays.manipulation import flip
 from hotloop.arrays.tensor import Tensor, wrap
@@ -82,7 +81,9 @@ def var(x: Tensor, /, *, axis: Axes = None, correction: float = 0.0, keepdims: b
 
 
 def std(x: Tensor, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False) -> Tensor:
-    return sqrt(var(x, axis=axis, correction=correction, keepdims=keepdims))
+    return wrap(
+        record_unary(composites.deviation, value_of(var(x, axis=axis, correction=correction, keepdims=keepdims)))
+    )
 
 
 def _position(x: Tensor, axis: Any, keepdims: bool, name: str) -> Tensor:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
 
-from hotloop.arrays.views import STEPS, Layout, ViewStep, detach_step
+from hotloop.arrays.views import ANY_LENGTH, STEPS, Layout, ViewStep, detach_step
 from hotloop.backends.reference.kernels import Array
 from hotloop.ir import elementwise as ops
 from hotloop.ir.contraction import matmul
@@ -17,10 +17,10 @@ from hotloop.ir.differentiation import detach
 from hotloop.ir.dtypes import DType
 from hotloop.ir.graph import Op
 from hotloop.ir.types import Axes
-from hotloop.runtime.flush import compute
+from hotloop.runtime.flush import READ_IN_JIT, compute
 from hotloop.runtime.recorder import record, record_binary, record_unary, register_of
 from hotloop.runtime.trace import THREAD
-from hotloop.runtime.values import Leaf, Value
+from hotloop.runtime.values import Leaf, Origin, Value
 
 if TYPE_CHECKING:
     from hotloop.arrays.gradients import HookHandle
@@ -74,8 +74,8 @@ def _operator(op: Op, reflected: bool = False) -> Operator:
 
 def _in_place(compute_result: Operator) -> Operator:
     def method(self: Tensor, other: Any) -> Tensor:
-        result = compute_result(self, other)
-        if result is not NotImplemented:
+        result: Tensor = compute_result(self, other)
+        if isinstance(result, Tensor):
             writing.update(self, result)
             return self
         return result
@@ -91,14 +91,16 @@ class Tensor:
     """An n-dimensional array. Make one with `hl.asarray`, `hl.zeros` and the like.
 
     A view has no value of its own. Each use records its step on its base's value of that moment, so writes pass both
-    ways and a view pins nothing. Its gate says whether gradients pass to the base, or is the leaf that they stop at.
+    ways and a view pins nothing. Its gate says whether gradients pass to the base, or is where they go instead.
     """
 
-    __slots__ = ("__weakref__", "_base", "_gate", "_number", "_step", "_value")
+    __slots__ = ("__weakref__", "_base", "_gate", "_number", "_own_leaf", "_step", "_value")
     _value: Value | None
     _base: Tensor
     _step: ViewStep
-    _gate: bool | Leaf
+    _gate: bool | Origin
+    _own_leaf: Leaf
+    """Set by `requires_grad_`, so that `grad` and hooks outlast a spell of not requiring a gradient."""
     _number: int
 
     __array_priority__ = 100
@@ -153,8 +155,13 @@ class Tensor:
     def _root(self) -> Value:
         return self._value or self._base._root()
 
+    def _is_computed(self) -> bool:
+        return self._root().data is not None and not THREAD.trace.is_replayed
+
     def _elements(self) -> Array:
         """Computes the tensor. The array shares its memory, and must not be written."""
+        if THREAD.trace.is_replayed:
+            raise RuntimeError(READ_IN_JIT)
         if self._value is None:
             return self._step.on_numpy(self._base._elements())
         data: Array = self._value.data
@@ -201,18 +208,18 @@ class Tensor:
         return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, key: Any) -> Tensor:
-        # The memo holds only basic indices of plain ints. Slices can't be hashed, and True and 1.0 must not pass for 1.
+        # The memo holds only basic indices. Slices can't be hashed, and True and 1.0 must not pass for 1.
         parts: list[Any] = [self._step if self._value is None else self._value.type]
         for part in key if key.__class__ is tuple else (key,):
             if part.__class__ is slice:
-                parts.append((part.start, part.stop, part.step))
+                parts.append(part.indices(ANY_LENGTH))
             elif part.__class__ is int or part is None or part is ...:
                 parts.append(part)
             else:
                 return indexing.select(self, key)
         try:
             return self._view(STEPS[tuple(parts)])
-        except (KeyError, TypeError):
+        except KeyError:
             pass
         return indexing.select(self, key)
 
@@ -334,7 +341,9 @@ class Tensor:
     @property
     def grad(self) -> Tensor | None:
         origin = self._gate if self._value is None else self._value.origin
-        return origin.grad if isinstance(origin, Leaf) else None
+        if isinstance(origin, Leaf):
+            return origin.grad  # type: ignore[no-any-return]
+        return self._own_leaf.grad if hasattr(self, "_own_leaf") else None
 
     @grad.setter
     def grad(self, gradient: Tensor | None) -> None:

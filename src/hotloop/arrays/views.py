@@ -16,6 +16,9 @@ from hotloop.ir.sizes import hints
 from hotloop.runtime.forms import Memo, infer, remember
 from hotloop.runtime.values import ValueType, value_type
 
+ANY_LENGTH = 1 << 62
+"""Two slices that agree on an axis this long agree on every axis."""
+
 STEPS: Memo = {}
 """By a layout followed by the user's arguments."""
 
@@ -87,8 +90,8 @@ def reshape_step(layout: Layout, shape: tuple[int, ...]) -> tuple[tuple[int, ...
 
 
 def slice_step(layout: Layout, parts: Sequence[Any]) -> ViewStep:
-    """Each part is an int, None, an ellipsis, or a slice's start, stop and step."""
-    key = (layout, *parts)
+    """Each part is an int, None, an ellipsis, or a slice."""
+    key = (layout, *[part.indices(ANY_LENGTH) if isinstance(part, slice) else part for part in parts])
     if key in STEPS:
         return STEPS[key]  # type: ignore[no-any-return]
     shape = layout.shape
@@ -104,10 +107,10 @@ def slice_step(layout: Layout, parts: Sequence[Any]) -> ViewStep:
         if part is None:
             index.append(movement.NEW_AXIS)
             continue
-        if part is ... or part == (None, None, None):
+        if part is ... or (isinstance(part, slice) and part.indices(ANY_LENGTH) == (0, ANY_LENGTH, 1)):
             index += [movement.WHOLE] * (spare if part is ... else 1)
-        elif isinstance(part, tuple):
-            positions = range(shape[axis])[slice(*part)]
+        elif isinstance(part, slice):
+            positions = range(shape[axis])[part]
             index.append(positions.step)
             sizes += [positions.start if positions else 0, len(positions)]
         elif -shape[axis] <= part < shape[axis]:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from hotloop.arrays.tensor import Tensor
 from hotloop.ir import movement
-from hotloop.ir.differentiation import alias, detach, in_the_place_of
+from hotloop.ir.differentiation import alias, detach
 from hotloop.ir.elementwise import astype
-from hotloop.runtime.control import enable_grad, no_grad
-from hotloop.runtime.recorder import note_overwrite, record, record_binary, record_unary
-from hotloop.runtime.trace import is_grad_enabled
-from hotloop.runtime.values import Leaf, Value
+from hotloop.runtime.control import no_grad
+from hotloop.runtime.flush import compute
+from hotloop.runtime.recorder import note_overwrite, record, record_unary
+from hotloop.runtime.trace import THREAD, is_grad_enabled
+from hotloop.runtime.values import Origin, Value
 
 
 class Snapshot(Tensor):
@@ -32,6 +33,14 @@ def _in_base(view: Tensor, new: Value) -> Value:
     raise ValueError("a broadcast view is read-only; write to a copy of it")
 
 
+def origin_of(value: Value) -> Origin:
+    """A history that lies in the pending trace can be pointed to only once that has ended."""
+    if value.origin is None:
+        compute(value)
+    assert value.origin is not None
+    return value.origin
+
+
 def write(tensor: Tensor, new: Value) -> None:
     """`new` was just recorded, has the tensor's dtype and shape, and is no other tensor's value."""
     if isinstance(tensor, Snapshot):
@@ -45,16 +54,14 @@ def write(tensor: Tensor, new: Value) -> None:
             return
         with no_grad():
             write(tensor._base, _in_base(tensor, new))
-        if new.type.tracked:
-            # The view has gained a history that its base must not share, so the two part.
-            tensor._value = new
-            del tensor._base
+        if leaf is None and is_grad_enabled():
+            # The view takes on the history of what was written, which its base must not share.
+            tensor._gate = origin_of(new) if new.type.tracked else False
+            THREAD.trace.view_cache.clear()
         return
-    if isinstance(leaf, Leaf):
-        new.type, new.origin = old.type, leaf
-    elif old.type.tracked and not is_grad_enabled():
-        with enable_grad():
-            new = record_binary(in_the_place_of, new, old)
+    if old.type.tracked and not is_grad_enabled():
+        origin = origin_of(old)
+        new.type, new.origin = old.type, origin
     note_overwrite(new, old)
     tensor._value = new
 

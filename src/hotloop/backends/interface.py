@@ -15,6 +15,8 @@ Shapes: TypeAlias = Sequence[tuple[int, ...]]
 
 
 class Runner(Protocol):
+    arena_bytes: int
+
     def __call__(self, inputs: list[Buffer], numbers: Sequence[float], outputs: list[Buffer]) -> None:
         """Run a plan at fixed sizes. `outputs` is filled if the plan ran to its end, even if an exception follows."""
 

@@ -115,7 +115,7 @@ class _Fusion:
 
     def _definition(self, block: Block) -> Statement | None:
         """The one statement that gives the whole block, element by element or row by row."""
-        writers = self._writers.get(block, ())
+        writers = self._writers.get(block, [])
         whole = len(writers) == 1 and writers[0].kind in (Kind.MAP, Kind.ROWS) and not writers[0].ends_loop
         return writers[0] if whole else None
 

@@ -86,7 +86,7 @@ class Lowering:
         """The sum of products or of column sums, given each one's operands. Its kernels don't depend on how many."""
         rows = self.concat([operands[-1] for operands in terms], 0)
         if isinstance(example.op, Reduction):
-            return self._reduce_partials(example.op, rows, Kind.COLUMNS, rows.shape[1:])
+            return self._reduce_partials(example.op, rows, rows.shape[1:])
         left = self.concat([operands[0].permuted((1, 0)) for operands in terms], 0).permuted((1, 0))
         return self.node(Node(matrix_product, (), example.type, (), ()), [left, rows])
 
@@ -107,9 +107,9 @@ class Lowering:
         """Reduce the axes from `start`, or from a later one, to `stop`. Gives the first axis that it reduced."""
         outer, length, inner = x.shape[:start], product(x.shape[start:stop]), x.shape[stop:]
         if not outer and not inner and (hint(length) > _LARGEST_SINGLE_ROW or len(collapse(x.dims)) > 1):
-            return self._reduce_partials(reduction, x, Kind.TOTAL, ()), start
+            return self._reduce_partials(reduction, x, ()), start
         if not outer and inner and hint(length) >= _FEWEST_ROWS_FOR_PARTIALS and len(collapse(x.dims[stop:])) == 1:
-            return self._reduce_partials(reduction, x, Kind.COLUMNS, inner), start
+            return self._reduce_partials(reduction, x, inner), start
         while len(collapse(x.dims[start:stop])) > 1:
             start += 1
         rows_first = x.permuted((*range(start), *range(stop, len(x.shape)), *range(start, stop)))
@@ -118,8 +118,9 @@ class Lowering:
         self.tasks.append(Statement(Kind.ROWS, x.size, rows_first.access, result.access, columns, reduction))
         return result, start
 
-    def _reduce_partials(self, reduction: Reduction, x: View, kind: Kind, shape: Shape) -> View:
-        columns = product(shape) if shape else None
+    def _reduce_partials(self, reduction: Reduction, x: View, shape: Shape) -> View:
+        """Reduce the leading axes, leaving `shape`."""
+        kind, columns = (Kind.TOTAL, None) if product(shape) == 1 else (Kind.COLUMNS, product(shape))
         chunks = Symbol(16)
         # Padding lets a kernel update its partial results with whole vectors.
         width = 1 if columns is None else round_up(columns, self.registry.lanes)

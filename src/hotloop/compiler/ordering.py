@@ -46,10 +46,8 @@ def order(tasks: Sequence[Task]) -> list[Task]:
     for position, task in enumerate(tasks):
         is_piece = isinstance(task, Statement) and task.kind is Kind.PLACE and task.writes[0] not in updated
         before = [ready[block] for block in task.reads + ([] if is_piece else task.writes) if block in ready]
-        if is_piece and before:
-            when = max(before)
-        else:
-            when = (task in late or any(is_late for is_late, _ in before), position)
+        is_late = task in late or any(was_late for was_late, _ in before)
+        when = max(before) if is_piece and before else (is_late, position)
         keys[task] = (*when, position)
         for block in task.writes:
             ready[block] = max(ready.get(block, when), when)

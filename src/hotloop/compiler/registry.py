@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from hotloop.compiler.memory import View
 from hotloop.ir.dtypes import FLOATS, INTEGERS, DType, holds_exactly
+from hotloop.ir.elementwise import astype
 from hotloop.ir.graph import Node, Op
 
 if TYPE_CHECKING:
@@ -40,6 +41,10 @@ class Registry:
         for op in ops:
             self._offers.setdefault(op, []).append(Offer(dtypes, lower))
 
+    def _widens(self, narrow: DType, wide: DType) -> bool:
+        is_native = any(narrow in offer.dtypes and wide in offer.dtypes for offer in self._offers.get(astype, ()))
+        return is_native and holds_exactly(wide, narrow)
+
     def select(self, op: Op, dtypes: Collection[DType]) -> Choice | None:
         """An exact match, else one reached by lossless casts. None leaves the op to the host's reference kernel."""
         offers = self._offers.get(op, ())
@@ -49,7 +54,7 @@ class Registry:
         for offer in offers:
             missing = [dtype for dtype in dtypes if dtype not in offer.dtypes]
             widest_first = [wide for wide in reversed(INTEGERS + FLOATS) if wide in offer.dtypes]
-            casts = {dtype: wide for dtype in missing for wide in widest_first if holds_exactly(wide, dtype)}
+            casts = {dtype: wide for dtype in missing for wide in widest_first if self._widens(dtype, wide)}
             if all(dtype in casts for dtype in missing):
                 return Choice(offer.lower, casts)
         return None

@@ -135,6 +135,9 @@ Task: TypeAlias = Statement | Step
 class Guard(NamedTuple):
     """The kernel that stops a plan if its operand is true."""
 
+    def __str__(self) -> str:
+        return "index check"
+
 
 class HostCall(NamedTuple):
     """The reference kernel of an op, on whole blocks. The step's sizes are the shapes of its uses, end to end."""
@@ -142,3 +145,6 @@ class HostCall(NamedTuple):
     op: Op
     attributes: Attributes
     types: tuple[Type, ...]
+
+    def __str__(self) -> str:
+        return f"{self.op} on the reference kernel"

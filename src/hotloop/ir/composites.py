@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+from hotloop.ir import movement
 from hotloop.ir.differentiation import detach
 from hotloop.ir.dtypes import DType, float16, float32, int64
-from hotloop.ir.elementwise import absolute, astype, common_dtype, equal, exp, log, not_equal, where
+from hotloop.ir.elementwise import absolute, astype, common_dtype, equal, exp, log, not_equal, sqrt, where
 from hotloop.ir.graph import Var, composite
-from hotloop.ir.movement import broadcast_to, concat, reshape
+from hotloop.ir.movement import broadcast_to, reshape
 from hotloop.ir.reductions import max_, min_, reduced_type, sum_
 from hotloop.ir.sizes import Shape, hints, product
 from hotloop.ir.types import Axes, Type, broadcasts_to, normalize_axes, normalize_axis, same_shape
@@ -57,25 +60,34 @@ def _(g: Var, y: Var, x: Var, *, exponent: int) -> tuple[Var]:
     return (g if exponent == 1 else g * (exponent * integer_power(x, exponent=exponent - 1)),)
 
 
-def _join_type(*pieces: Type, axis: int, new_axis: bool) -> Type:
-    dtype, shape = common_dtype(pieces), pieces[0].shape
-    if not new_axis:
-        return concat.result_types([Type(dtype, piece.shape) for piece in pieces], (axis,))[0]
+def _promoted(pieces: Sequence[Var]) -> list[Var]:
+    dtype = common_dtype([piece.type for piece in pieces])
+    return [piece if piece.dtype is dtype else astype(piece, dtype=dtype) for piece in pieces]
+
+
+def _concat_type(*pieces: Type, axis: int) -> Type:
+    dtype = common_dtype(pieces)
+    return movement.concat.result_types([Type(dtype, piece.shape) for piece in pieces], (axis,))[0]
+
+
+@composite(_concat_type)
+def concat(*pieces: Var, axis: int) -> Var:
+    return movement.concat(*_promoted(pieces), axis=axis)
+
+
+def _stack_type(*pieces: Type, axis: int) -> Type:
+    shape = pieces[0].shape
     for piece in pieces:
         if not same_shape(piece.shape, shape):
             raise ValueError(f"cannot stack shapes {hints(shape)} and {hints(piece.shape)}")
     axis = normalize_axis(axis, len(shape) + 1)
-    return Type(dtype, (*shape[:axis], len(pieces), *shape[axis:]))
+    return Type(common_dtype(pieces), (*shape[:axis], len(pieces), *shape[axis:]))
 
 
-@composite(_join_type)
-def join(*pieces: Var, axis: int, new_axis: bool) -> Var:
-    dtype = common_dtype([piece.type for piece in pieces])
-    pieces = tuple(piece if piece.dtype is dtype else astype(piece, dtype=dtype) for piece in pieces)
-    if new_axis:
-        axis %= pieces[0].ndim + 1
-        pieces = tuple(reshape(piece, (*piece.shape[:axis], 1, *piece.shape[axis:])) for piece in pieces)
-    return concat(*pieces, axis=axis)
+@composite(_stack_type)
+def stack(*pieces: Var, axis: int) -> Var:
+    axis %= pieces[0].ndim + 1
+    return concat(*[reshape(piece, (*piece.shape[:axis], 1, *piece.shape[axis:])) for piece in pieces], axis=axis)
 
 
 def _count(x: Var, axis: Axes) -> Var:
@@ -104,6 +116,15 @@ def variance(x: Var, correction: Var, *, axis: Axes, keepdims: bool) -> Var:
     centred = _as_float(x) - mean(_as_float(x), axis=axis, keepdims=True)
     freedom = _count(x, axis) - correction
     return _like(sum_(centred * centred, axis=axis, keepdims=keepdims) / where(freedom > 0, freedom, 0), x)
+
+
+@composite(float_type)
+def deviation(variance: Var) -> Var:
+    """A square root whose gradient at zero is zero, as that of PyTorch's `std` is."""
+    return sqrt(variance)
+
+
+deviation.differentiate(lambda g, y, x: (where(equal(y, 0), 0, g / (2 * where(equal(y, 0), 1, y))),))
 
 
 @composite(_statistic_type)

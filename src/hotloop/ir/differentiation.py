@@ -120,7 +120,7 @@ ones_like.differentiable = False
 
 @composite(_first_type)
 def in_the_place_of(new: Var, old: Var) -> Var:
-    """The elements of `new` with the history of `old`: what a write that gradients don't see leaves behind."""
+    """The elements of `new` with the history of `old`, whose own elements are not needed."""
     return new
 
 

@@ -122,7 +122,7 @@ def _power_derivative(g: Var, y: Var, base: Var, exponent: Var) -> tuple[Var, Va
 
 negative = Elementwise("negative", "numbers", lambda g, y, x: (-g,))
 absolute = Elementwise("abs", "numbers", lambda g, y, x: (g * sign(x),))
-sign = Elementwise("sign", "numbers", _flat)
+sign: Elementwise = Elementwise("sign", "numbers", _flat)
 floor = Elementwise("floor", "numbers", _flat)
 ceil = Elementwise("ceil", "numbers", _flat)
 trunc = Elementwise("trunc", "numbers", _flat)
@@ -137,7 +137,7 @@ tanh = Elementwise("tanh", "floats", lambda g, y, x: (g * (1 - y * y),))
 sigmoid = Elementwise("sigmoid", "floats", lambda g, y, x: (g * ((1 - y) * y),))
 erf = Elementwise("erf", "floats", lambda g, y, x: (g * (exp(-(x * x)) * (2 / math.sqrt(math.pi))),))
 sin = Elementwise("sin", "floats", lambda g, y, x: (g * cos(x),))
-cos = Elementwise("cos", "floats", lambda g, y, x: (g * -sin(x),))
+cos: Elementwise = Elementwise("cos", "floats", lambda g, y, x: (g * -sin(x),))
 
 add = Elementwise("add", "any", lambda g, y, a, b: (g, g))
 subtract = Elementwise("subtract", "numbers", lambda g, y, a, b: (g, -g))
@@ -149,7 +149,7 @@ power = Elementwise("pow", "numbers", _power_derivative)
 maximum = Elementwise("maximum", "any", lambda g, y, a, b: _extremum(g, a < b, a > b, equal(a, b)))
 minimum = Elementwise("minimum", "any", lambda g, y, a, b: _extremum(g, a > b, a < b, equal(a, b)))
 
-equal = Elementwise("equal", "any", predicate=True)
+equal: Elementwise = Elementwise("equal", "any", predicate=True)
 not_equal = Elementwise("not_equal", "any", predicate=True)
 less = Elementwise("less", "any", predicate=True)
 less_equal = Elementwise("less_equal", "any", predicate=True)
@@ -161,7 +161,9 @@ bitwise_xor = Elementwise("bitwise_xor", "integers or bools")
 left_shift = Elementwise("bitwise_left_shift", "integers")
 right_shift = Elementwise("bitwise_right_shift", "integers")
 
-where = _Where("where", "any", lambda g, y, condition, a, b: (None, where(condition, g, 0), where(condition, 0, g)))
+where: Elementwise = _Where(
+    "where", "any", lambda g, y, condition, a, b: (None, where(condition, g, 0), where(condition, 0, g))
+)
 
 
 def is_elementwise(node: Node) -> bool:

@@ -19,7 +19,9 @@ def take_rows(x: Type, rows: Type) -> Type:
     return Type(x.dtype, (rows.shape[0], x.shape[1]))
 
 
-take_rows.differentiate(lambda g, y, x, rows: (put_rows(g.graph.full(0, g.dtype, x.shape), rows, g, accumulate=True),))
+@take_rows.differentiate
+def _(g: Var, y: Var, x: Var, rows: Var) -> tuple[Var]:
+    return (put_rows(g.graph.full(0, g.dtype, x.shape), rows, g, accumulate=True),)
 
 
 @take_rows.simplifies

@@ -40,6 +40,13 @@ def apply_index(shape: Shape, index: Index, sizes: Shape) -> tuple[list[Span], S
     return spans + [Span(0, size, 1) for size in rest], (*selected, *rest)
 
 
+def offset_flags(index: Index) -> list[bool]:
+    """For each of an index's sizes, whether it is a position and not a length."""
+    return [
+        flag for entry in index for flag in ((True, False) if isinstance(entry, int) else (True,) * (entry == PICK))
+    ]
+
+
 def _covers_all(shape: Shape, index: Index, sizes: Shape) -> bool:
     spans, _ = apply_index(shape, index, sizes)
     return all(span.length == size and (span.step == 1 or size == 1) for span, size in zip(spans, shape, strict=True))
@@ -171,7 +178,7 @@ def concat(*pieces: Type, axis: int) -> Type:
             or len(piece.shape) != len(first.shape)
             or not same_shape(others, before + after)
         ):
-            raise ValueError(f"cannot join {first} and {piece} along axis {axis}")
+            raise ValueError(f"cannot join shapes {hints(first.shape)} and {hints(piece.shape)} along axis {axis}")
         length = length + piece.shape[axis]
     return Type(first.dtype, (*before, length, *after))
 

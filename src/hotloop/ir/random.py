@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 
 from hotloop.ir.dtypes import DType, float16, float32, float64, int32, int64, uint64
-from hotloop.ir.elementwise import astype, cos, log, remainder, sqrt
+from hotloop.ir.elementwise import astype, cos, log, remainder, sqrt, where
 from hotloop.ir.graph import Var, composite
 from hotloop.ir.sizes import Shape
 from hotloop.ir.types import Type
@@ -41,8 +41,10 @@ def _draw_type(start: Type, shape: Shape, *parameters: Type, dtype: DType) -> Ty
 
 
 @composite(_draw_type)
-def uniform(start: Var, shape: Shape, low: Var, width: Var, *, dtype: DType) -> Var:
-    return _fraction(_bits(start, shape), dtype) * width + low
+def uniform(start: Var, shape: Shape, low: Var, high: Var, *, dtype: DType) -> Var:
+    drawn = _fraction(_bits(start, shape), dtype) * (high - low) + low
+    # Rounding may reach the upper bound, which is excluded.
+    return where(drawn < high, drawn, low)
 
 
 def unit_uniform(start: Var, shape: Shape) -> Var:

@@ -27,7 +27,8 @@ class Type(NamedTuple):
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
-    result = list(max(shapes, key=len))
+    longest = max(shapes, key=len)
+    result = list(longest)
     for shape in shapes:
         for axis, size in enumerate(shape, len(result) - len(shape)):
             if result[axis] == 1:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Generic, Self, TypeVar, overload
 
@@ -27,7 +28,7 @@ class _Listed(Module, Generic[T]):
         setattr(self, name, item)
 
     def append(self, item: T) -> Self:
-        self._add(str(len(self)), item)
+        self._add(next(name for name in map(str, itertools.count(len(self))) if name not in self._names), item)
         return self
 
     def extend(self, items: Iterable[T]) -> Self:
@@ -47,8 +48,11 @@ class _Listed(Module, Generic[T]):
     def __getitem__(self, position: slice) -> Self: ...
     def __getitem__(self, position: int | slice) -> Any:
         if isinstance(position, slice):
-            return type(self)().extend(list(self)[position])
+            return self._sliced({name: getattr(self, name) for name in self._names[position]})
         return getattr(self, self._names[position])
+
+    def _sliced(self, items: dict[str, T]) -> Any:
+        return type(self)(items.values())
 
     def __setitem__(self, position: int, item: T) -> None:
         self._add(self._names[position], item)
@@ -72,6 +76,9 @@ class Sequential(_Listed[Module]):
         super().__init__(modules if named is None else ())
         for name, module in (named or {}).items():
             self._add(name, module)
+
+    def _sliced(self, items: dict[str, Module]) -> Sequential:
+        return Sequential(items)
 
     def forward(self, input: Any) -> Any:
         for module in self:

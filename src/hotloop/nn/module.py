@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 class Parameter(Tensor):
-    """A tensor that a module lists among its parameters. It starts with the elements of `data`, and is no view of it."""
+    """A tensor that a module lists among its parameters. It starts with `data`'s elements, and is no view of it."""
 
     def __init__(self, data: Tensor, requires_grad: bool = True) -> None:
         self._value = with_origin(value_of(data), None)
@@ -55,6 +55,11 @@ class Module:
             replaced = hook(self, arguments, output)
             output = output if replaced is None else replaced
         return output
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(vars(self).get(name), Parameter) and not isinstance(value, Parameter | None):
+            raise TypeError(f"{name} is a parameter; assign an nn.Parameter or None, or write to it under hl.no_grad()")
+        super().__setattr__(name, value)
 
     def register_forward_pre_hook(self, hook: Callable[..., Any]) -> HookHandle:
         self._forward_pre_hooks = self._forward_pre_hooks or []

@@ -108,7 +108,7 @@ class FusedOptimizer(Optimizer):
     """An optimizer whose update of many parameters is one op."""
 
     def _record_group(self, group: dict[str, Any], changes: list[StateChange]) -> None:
-        """Record the update of the parameters that have gradients, and list what to set in their states once it has run."""
+        """Record the update of the parameters that have gradients, and what to set in their states once it has run."""
         raise NotImplementedError
 
     def step(self, closure: Closure | None = None) -> Any:

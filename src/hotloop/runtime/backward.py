@@ -10,12 +10,14 @@ from typing import Any, TypeAlias
 from hotloop.ir.differentiation import ones_like
 from hotloop.ir.elementwise import add
 from hotloop.runtime.derivation import Derivation, Request, depending_on
+from hotloop.runtime.events import call_site
 from hotloop.runtime.flush import compute, flush
 from hotloop.runtime.recorder import record_binary, record_unary, register_of
 from hotloop.runtime.tape import PythonNode, Segment, TapeNode
 from hotloop.runtime.trace import THREAD, Trace, set_grad_enabled
-from hotloop.runtime.tree import TREE
-from hotloop.runtime.values import Leaf, Origin, Value
+from hotloop.runtime.tree import TREE, Program
+from hotloop.runtime.values import Hook, Leaf, Origin, Value
+from hotloop.runtime.view_reads import VIEW_HOOKS, Read, reads_of
 
 MOST_DERIVATIONS = 64
 """Per trace."""
@@ -28,6 +30,7 @@ _new = object.__new__
 
 def _derivation(segment: Segment | None, *request: Any) -> Derivation:
     """`request` is all of a `Request` but what has been released."""
+    key: tuple[Any, ...]
     if segment is None:
         program = TREE.program(THREAD.trace.node)
         cache, key = program.derivations, (*request, program.released)
@@ -38,7 +41,7 @@ def _derivation(segment: Segment | None, *request: Any) -> Derivation:
     if derivation is None:
         if len(cache) >= MOST_DERIVATIONS:
             cache.clear()
-        derivation = cache[key] = Derivation(program, Request(*key), segment and segment.retention)
+        derivation = cache[key] = Derivation(program, Request(*key), segment.retention if segment else None)
     return derivation
 
 
@@ -79,6 +82,8 @@ def _record(derivation: Derivation, cotangents: list[Value], segment: Segment | 
         entries[register] = value
         results.append(value)
     trace.node = node
+    if trace.sites is not None:
+        trace.sites[first] = call_site()
     return results + [cotangents[position] for position in derivation.passed] if derivation.passed else results
 
 
@@ -99,6 +104,40 @@ def _older_nodes(origins: Iterable[Origin | None]) -> list[TapeNode]:
     return sorted(found, key=lambda node: node.age)
 
 
+def _boundaries_behind(program: Program, register: int) -> list[int]:
+    if register not in program.sources:
+        reached = {register}
+        for form, operands, first, _ in reversed(program.instructions):
+            if form.is_tracked and not reached.isdisjoint(range(first, first + len(form.results))):
+                reached.update(itertools.compress(operands, form.tracked))
+        program.sources[register] = [boundary for boundary in program.boundaries if boundary in reached]
+    return program.sources[register]
+
+
+def depends_on_other_leaves(values: Iterable[Value], known: Collection[object]) -> bool:
+    """Whether a gradient would flow from any of the values to a leaf that is not among the known ones."""
+    trace = THREAD.trace
+    frontier: list[Origin | None] = []
+    for value in values:
+        if value.type.tracked and is_inside(value, trace):
+            frontier += [trace.entries[r].origin for r in _boundaries_behind(TREE.program(trace.node), value.register)]
+        elif value.type.tracked:
+            if value.origin is None:
+                compute(value)
+            frontier.append(value.origin)
+    seen = set()
+    while frontier:
+        origin = frontier.pop()
+        if isinstance(origin, Leaf) and origin not in known:
+            return True
+        if isinstance(origin, tuple) and origin not in seen:
+            seen.add(origin)
+            node, register = origin
+            behind = _boundaries_behind(node.retention.program, register) if isinstance(node, Segment) else node.edges
+            frontier += map(node.edges.get, behind)
+    return False
+
+
 class _Pass:
     """With no targets, every leaf is one."""
 
@@ -110,6 +149,9 @@ class _Pass:
         self.active: dict[TapeNode, Collection[int] | None] = {}
         self.inner: dict[TapeNode | Trace, dict[int, list[Target]]] = {}
         """The targets that are a node's own registers."""
+        self.view_stops: dict[TapeNode | Trace, dict[int, tuple[Read, list[Hook]]]] = {}
+        """For a read of a view: the view's first read, where all its cotangents meet, and its hooks."""
+        self.withheld: dict[Read, Value] = {}
 
     def leads_to_target(self, origin: Origin | None) -> bool:
         if origin is None or self.targets is None:
@@ -119,21 +161,25 @@ class _Pass:
         active = self.active.get(origin[0], ())
         return active is None or origin[1] in active
 
-    def find_targets(self, trace: Trace, origins: Iterable[Origin | None]) -> None:
-        """Work out, from the oldest node on, which registers lead to a target."""
-        assert self.targets is not None
-        nodes = _older_nodes(origins)
-        views = set()
-        for target in self.targets:
+    def find_stops(self, trace: Trace, edges: dict[int, Origin | None], origins: Iterable[Origin | None]) -> None:
+        """Find the targets and the hooked views within the nodes, and then which registers lead to a target."""
+        nodes, targets = _older_nodes(origins), self.targets or ()
+        for target in targets:
             if isinstance(target, Value):
                 node, register = (trace, target.register) if is_inside(target, trace) else target.origin  # type: ignore[misc]
                 self.inner.setdefault(node, {}).setdefault(register, []).append(target)
-            elif not isinstance(target, Leaf):
-                views.add(target)
-        for node in (trace, *nodes) if views else ():
-            for register, view in ({} if isinstance(node, PythonNode) else node.view_reads).items():  # type: ignore[union-attr]
-                if view in views:
-                    self.inner.setdefault(node, {}).setdefault(register, []).append(view)
+        views = {target for target in targets if isinstance(target, int)}.union(VIEW_HOOKS)
+        if views:
+            segments = [(node, node.retention.program, node.edges) for node in nodes if isinstance(node, Segment)]
+            groups = reads_of(views, [*segments, *([(trace, TREE.program(trace.node), edges)] if edges else [])])
+            latest = {view: reads for (view, _), reads in groups.items()}
+            for (view, _), reads in groups.items():
+                for reader, register in reads:
+                    self.view_stops.setdefault(reader, {})[register] = reads[0], list(VIEW_HOOKS.get(view, ()))
+                    if view in targets and reads is latest[view]:
+                        self.inner.setdefault(reader, {}).setdefault(register, []).append(view)
+        if self.targets is None:
+            return
         for node in nodes:
             leading = [register for register, origin in node.edges.items() if self.leads_to_target(origin)]
             inner = list(self.inner.get(node, ()))
@@ -164,13 +210,15 @@ class _Pass:
     ) -> None:
         """Differentiate a trace or a segment, pausing at each register that has a hook or is a target. None is ones."""
         segment = node if isinstance(node, Segment) else None
-        inner = self.inner.get(node, {})
+        inner, views = self.inner.get(node, {}), self.view_stops.get(node, {})
         if self.targets is None and None not in edges.values():
             wanted = tuple(edges)
         else:
             wanted = (*[register for register, origin in edges.items() if self.leads_to_target(origin)], *inner)
         found: list[tuple[Target, Value]] = []
-        for floor in (*sorted({*inner, *node.hooks}, reverse=True), 0) if inner or node.hooks else (0,):
+        for floor in (
+            (*sorted({*inner, *views, *node.hooks}, reverse=True), 0) if inner or views or node.hooks else (0,)
+        ):
             seeds, seeded = [], []
             for value in given:
                 seeds.append(None if value is None else self.tracks and value.type.tracked)
@@ -178,11 +226,10 @@ class _Pass:
                     seeded.append(value)
             derivation = _derivation(segment, roots, tuple(seeds), wanted, floor, self.tracks, self.retains)
             roots, given = derivation.registers, (values := _record(derivation, seeded, segment))
-            if floor and floor in roots:
-                position = roots.index(floor)
-                for hook in list(node.hooks.get(floor, ())):
-                    values[position] = hook(values[position])
-                found += [(target, values[position]) for target in inner.get(floor, ())]
+            if floor:
+                flowing = dict(zip(roots, values))
+                found += [(target, flowing[floor]) for target in self.pause(node, floor, flowing)]
+                roots, given = tuple(flowing), list(flowing.values())
         for target, value in found:
             self.collect(self.gradients, target, value)
         for register, value in zip(roots, values):
@@ -192,6 +239,23 @@ class _Pass:
             else:
                 self.send(origin, value)
 
+    def pause(self, node: Trace | Segment, register: int, flowing: dict[int, Value]) -> list[Target]:
+        """Run the register's hooks on its cotangent, and give the targets that it is the gradient of."""
+        hooks = node.hooks.get(register, [])
+        first, view_hooks = self.view_stops.get(node, {}).get(register, (None, []))
+        if first is not None and view_hooks:
+            if register in flowing:
+                self.collect(self.withheld, first, flowing.pop(register))
+            if first == (node, register) and first in self.withheld:
+                flowing[register], hooks = self.withheld.pop(first), view_hooks
+            elif first in self.withheld and first[0] is not node and isinstance(first[0], Segment):
+                self.send((first[0], first[1]), self.withheld.pop(first))
+        if register not in flowing:
+            return []
+        for hook in list(hooks):
+            flowing[register] = hook(flowing[register])
+        return self.inner.get(node, {}).get(register, [])
+
     def through_python(self, node: PythonNode, cotangents: dict[int, Value]) -> None:
         for result in cotangents:
             for hook in list(node.hooks.get(result, ())):
@@ -199,12 +263,13 @@ class _Pass:
             for target in self.inner.get(node, {}).get(result, ()):
                 self.collect(self.gradients, target, cotangents[result])
         if any(map(self.leads_to_target, node.edges.values())):
-            for position, value in node.backward(cotangents).items():
+            for position, value in node.backward(cotangents, self.retains).items():
                 self.send(node.edges[position], value)
 
     def run(self, roots: Sequence[Value], seeds: Sequence[Value | None]) -> None:
         # A hook may read a value, which would end the trace in the middle of its own backward pass.
-        if THREAD.trace.hooks:
+        has_view_hooks = bool(VIEW_HOOKS) and any(VIEW_HOOKS.values())
+        if THREAD.trace.hooks or (has_view_hooks and any(map(VIEW_HOOKS.get, THREAD.trace.view_reads.values()))):
             flush()
         trace = THREAD.trace
         inside, inside_seeds = [], []
@@ -220,8 +285,8 @@ class _Pass:
         edges = {}
         for register in TREE.program(trace.node).boundaries if inside else ():
             edges[register] = trace.entries[register].origin
-        if self.targets is not None:
-            self.find_targets(trace, itertools.chain(edges.values(), [root.origin for root, _ in outside]))
+        if self.targets is not None or has_view_hooks:
+            self.find_stops(trace, edges, itertools.chain(edges.values(), [root.origin for root, _ in outside]))
         if inside:
             self.through(trace, edges, tuple(inside), inside_seeds)
         for root, seed in outside:
@@ -229,7 +294,7 @@ class _Pass:
         is_first = not inside
         while self.queue:
             # Each node gets a trace of its own, so a loop of any length needs the same few plans.
-            if not is_first:
+            if not is_first or THREAD.trace.is_replayed:
                 flush()
             is_first = False
             _, node = heapq.heappop(self.queue)
@@ -257,6 +322,9 @@ def backward(
         backward_pass.run(roots, seeds)
     finally:
         set_grad_enabled(previous)
-    if THREAD.trace.settings.mode == "eager":
+    trace = THREAD.trace
+    trace.backward_passes += not retains
+    # A second pass that uses up its graph means that the user's loop has come round with nothing read.
+    if (trace.settings.mode == "eager" or trace.backward_passes > 1) and not trace.is_replayed:
         flush()
     return backward_pass.gradients

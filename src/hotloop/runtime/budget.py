@@ -2,21 +2,10 @@
 
 from __future__ import annotations
 
-import sys
-from types import FrameType
-
+from hotloop.runtime.events import call_site
 from hotloop.runtime.flush import flush
 from hotloop.runtime.ownership import holders
 from hotloop.runtime.trace import PINNED_BYTES_BUDGET, REGISTER_BUDGET, THREAD, Trace
-
-_OUR_LAYERS = ("hotloop.runtime", "hotloop.arrays", "hotloop.nn", "hotloop.autograd", "hotloop.random")
-
-
-def _call_site() -> object:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_globals.get("__name__", "").startswith(_OUR_LAYERS):
-        frame = frame.f_back
-    return frame and (frame.f_code, frame.f_lasti)
 
 
 def note_input_bytes(trace: Trace) -> None:
@@ -28,15 +17,19 @@ def note_input_bytes(trace: Trace) -> None:
     if pinned > 2 * PINNED_BYTES_BUDGET:
         trace.loop_site = None
     if pinned > PINNED_BYTES_BUDGET // 2:
-        trace.limit = 0
+        trace.limit, trace.is_overfull = 0, True
 
 
-def check_budget(trace: Trace) -> None:
+def after_op(trace: Trace, register: int) -> None:
     """The first cut falls anywhere. Later ones wait for the same call site, up to twice the budget."""
+    if trace.is_replayed:
+        return
+    if trace.sites is not None:
+        trace.sites[register] = call_site()
     if trace.settings.mode == "eager":
         flush()
-        return
-    site = _call_site()
-    if trace.loop_site in (None, site) or len(trace.entries) >= 2 * REGISTER_BUDGET:
-        flush()
-        THREAD.trace.loop_site = site
+    elif register >= REGISTER_BUDGET or trace.is_overfull:
+        site = call_site()
+        if trace.loop_site in (None, site) or register >= 2 * REGISTER_BUDGET:
+            flush()
+            THREAD.trace.loop_site = site

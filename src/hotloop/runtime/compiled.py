@@ -1,4 +1,4 @@
-"""The compiled tier: widens the sizes that have changed, builds a plan, and binds it to each run's sizes."""
+"""The compiled tier: builds a trace's plan, and binds it to each run's sizes."""
 
 from __future__ import annotations
 
@@ -7,48 +7,24 @@ import os
 import threading
 import time
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple, TypeAlias, cast
+from typing import Any, NamedTuple, cast
 
 from hotloop.backends.counters import COUNTERS
 from hotloop.backends.interface import Buffer, Runner
 from hotloop.compiler.plan import build_plan
 from hotloop.ir.graph import Graph, Var
-from hotloop.ir.sizes import Shape, Size, Symbol, evaluator, resolve
+from hotloop.ir.sizes import Shape, evaluator, resolve
 from hotloop.ir.types import Type
 from hotloop.runtime import devices
+from hotloop.runtime.events import Run
 from hotloop.runtime.forms import NUMBER, SIZES, TENSOR
 from hotloop.runtime.ownership import shared
 from hotloop.runtime.tree import Program, getter
-from hotloop.runtime.values import NUMBER_TYPES, OperandType
+from hotloop.runtime.values import NUMBER_TYPES
+from hotloop.runtime.widening import History, SizeKey, flat_sizes
 
 MOST_BINDINGS = 1024
 """Per trace. Binding again is only arithmetic."""
-
-SizeKey: TypeAlias = tuple[OperandType, ...]
-"""The types of a run's input tensors, then its tuples of sizes."""
-
-
-def _shapes(key: SizeKey) -> list[tuple[int, ...]]:
-    return [x if isinstance(x, tuple) else x.shape for x in key]
-
-
-def _flat(key: SizeKey) -> list[int]:
-    return [size for x in key for size in (x if isinstance(x, tuple) else x.shape)]
-
-
-def _widen(history: Sequence[SizeKey]) -> list[Shape]:
-    """A size that has never changed is a constant. Sizes that have always changed together share a symbol.
-
-    Both are only assumptions: binding checks them, and a run that breaks one joins the history.
-    """
-    symbols: dict[tuple[int, ...], Size] = {}
-    sizes: list[Size] = []
-    for values in zip(*map(_flat, history), strict=True):
-        if len(set(values)) > 1 and values not in symbols:
-            symbols[values] = Symbol(values[-1]).size
-        sizes.append(symbols.get(values, values[-1]))
-    remaining = iter(sizes)
-    return [tuple([next(remaining) for _ in shape]) for shape in _shapes(history[-1])]
 
 
 def _argument_types(program: Program, entries: Sequence[Any], shapes: Sequence[Shape]) -> dict[int, Type | Shape]:
@@ -121,7 +97,7 @@ class Compilation:
         self._program, self._outputs = program, outputs
         self._updated = frozenset(program.updated.values())
         self._tensors, self._sizes = program.arguments[TENSOR], getter(program.arguments[SIZES])
-        self._history: list[SizeKey] = [] if earlier is None else list(earlier._history)
+        self._history: History = History() if earlier is None else earlier._history
         self._plan: _Plan | None = None
         self._bindings: dict[SizeKey, Binding] = {}
 
@@ -130,20 +106,25 @@ class Compilation:
 
     def observe(self, entries: list[Any]) -> None:
         """Learn from a run on the reference tier which sizes change."""
-        self._history = [*self._history[-2:], self._key(entries)]
+        self._history.add(self._key(entries), entries, self._program)
 
-    def _bind(self, key: SizeKey, entries: list[Any]) -> Binding:
+    def _bind(self, key: SizeKey, entries: list[Any], run: Run | None) -> Binding:
         plan, outputs = self._plan, self._outputs
-        values = None if plan is None else plan.evaluate(_flat(key))
+        values = None if plan is None else plan.evaluate(flat_sizes(key))
         if plan is None or values is None:
             with _compiler_lock():
-                start = time.perf_counter()
-                self._history.append(key)
-                shapes = _related(self._program, entries, _widen(self._history))
+                start, compiled, loaded = time.perf_counter(), COUNTERS.kernels_compiled, COUNTERS.kernels_loaded
+                earlier_sizes = None if plan is None else self._history.keys[-1]
+                self._history.add(key, entries, self._program)
+                shapes = _related(self._program, entries, self._history.shapes(self._program))
                 self._plan = plan = _Plan(self._program, entries, outputs, self._updated, shapes)
                 COUNTERS.plans_built += 1
-                COUNTERS.compile_seconds += time.perf_counter() - start
-            values = plan.evaluate(_flat(key))
+                COUNTERS.compile_seconds += (seconds := time.perf_counter() - start)
+                if run is not None:
+                    run.is_plan_new, run.earlier_sizes, run.compile_seconds = True, earlier_sizes, seconds
+                    run.kernels_compiled = COUNTERS.kernels_compiled - compiled
+                    run.kernels_loaded = COUNTERS.kernels_loaded - loaded
+            values = plan.evaluate(flat_sizes(key))
             assert values is not None
         like = self._program.like
         runner = plan.executable.bind(
@@ -156,13 +137,16 @@ class Compilation:
         binding = self._bindings[key] = Binding(plan, runner)
         return binding
 
-    def run(self, entries: list[Any], may_overwrite: bool, results: list[Buffer]) -> None:
+    def run(self, entries: list[Any], may_overwrite: bool, results: list[Buffer], run: Run | None) -> None:
         key = self._key(entries)
-        plan, runner = self._bindings.get(key) or self._bind(key, entries)
+        plan, runner = self._bindings.get(key) or self._bind(key, entries, run)
         copied = shared(entries, plan.overwritten) if may_overwrite else [register for register, _ in plan.overwritten]
         inputs = [entries[register].data for register in plan.inputs]
         for register in copied:
             inputs[plan.inputs.index(register)] = plan.backend.copy(entries[register].data)
+        if run is not None:
+            run.plan, run.intermediate_bytes = plan.plan, runner.arena_bytes
+            run.copied_bytes = sum(entries[register].type.nbytes for register in copied)
         runner(inputs, plan.numbers(entries), results)
 
 

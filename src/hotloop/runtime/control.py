@@ -9,7 +9,7 @@ from functools import wraps
 from typing import Any, ClassVar, ParamSpec, TypeVar
 
 from hotloop.backends.counters import COUNTERS, Stats
-from hotloop.runtime.flush import flush
+from hotloop.runtime.flush import READ_IN_JIT, flush
 from hotloop.runtime.trace import THREAD, Trace, checked_mode, set_grad_enabled
 
 P = ParamSpec("P")
@@ -26,13 +26,18 @@ def stats() -> Stats:
     return copy.copy(COUNTERS)
 
 
-def _switch_mode(name: str) -> None:
+def restart_trace(**changes: Any) -> None:
+    """End the trace, and change the settings for the next one even if that fails."""
     settings = THREAD.trace.settings
+    if THREAD.trace.is_replayed:
+        raise RuntimeError(READ_IN_JIT)
     try:
         flush()
     finally:
-        settings.mode = name
-    THREAD.trace = Trace(settings)
+        for name, value in changes.items():
+            setattr(settings, name, value)
+        if THREAD.trace.node.parent is None:
+            THREAD.trace = Trace(settings)
 
 
 @contextmanager
@@ -41,11 +46,11 @@ def mode(name: str) -> Iterator[None]:
     previous = THREAD.trace.settings.mode
     checked_mode(name, "mode")
     flush()
-    _switch_mode(name)
+    restart_trace(mode=name)
     try:
         yield
     finally:
-        _switch_mode(previous)
+        restart_trace(mode=previous)
 
 
 class _GradMode:

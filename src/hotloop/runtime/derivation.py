@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from hotloop.ir.differentiation import ones_like, unslice
+from hotloop.ir.differentiation import in_the_place_of, ones_like, unslice
 from hotloop.ir.elementwise import add
 from hotloop.ir.graph import Attributes, Op
-from hotloop.ir.movement import slice_
-from hotloop.runtime.forms import Form, Memo, derived_form, remember
+from hotloop.ir.movement import apply_index, slice_
+from hotloop.ir.sizes import hints
+from hotloop.runtime.forms import Form, Memo, derived_form, infer, remember
 from hotloop.runtime.tape import Retention
 from hotloop.runtime.tree import Instruction, Program, getter
-from hotloop.runtime.values import OperandType, ValueType
+from hotloop.runtime.values import OperandType, ValueType, value_type
 
 _HELPER_FORMS: Memo = {}
 
@@ -44,7 +45,7 @@ def depending_on(instructions: Sequence[Instruction], registers: Collection[int]
 
 def _helper(op: Op, attributes: Attributes, types: Sequence[OperandType], tracks: bool) -> Form:
     key = (op, attributes, tracks, *types)
-    return _HELPER_FORMS.get(key) or remember(_HELPER_FORMS, key, derived_form(op, attributes, types, tracks))  # type: ignore[no-any-return]
+    return _HELPER_FORMS.get(key) or remember(_HELPER_FORMS, key, derived_form(op, attributes, types, tracks))
 
 
 class _Cotangent(NamedTuple):
@@ -99,24 +100,34 @@ class Derivation:
     def _join_slices(self, register: int) -> None:
         """All the slices of one tensor send their gradients back in one op, which often is a concatenation."""
         slices = self._slices.pop(register)
-        example = slices[0][0].form.operands[0]
-        assert isinstance(example, ValueType)
+        # Each form remembers the shape that it was first seen with, so this one has to suit them all.
+        seen = [cast(ValueType, instruction.form.operands[0]) for instruction, _ in slices]
+        example = value_type(seen[0].dtype, tuple([max(sizes) for sizes in zip(*[x.shape for x in seen])]))
         types: list[OperandType] = [example]
         operands = [register]
         for (form, sliced, _, _), cotangent in reversed(slices):
-            types += [form.results[0].with_tracking(cotangent.tracked), form.operands[1]]
+            sizes = cast("tuple[int, ...]", form.operands[1])
+            piece = value_type(example.dtype, hints(apply_index(example.shape, form.attributes[0], sizes)[1]))
+            types += [piece.with_tracking(cotangent.tracked), sizes]
             operands += [cotangent.register, sliced[1]]
         indices = tuple([instruction.form.attributes[0] for instruction, _ in reversed(slices)])
         form = _helper(unslice, (indices,), types, self._request.tracks)
         self._send(register, example, _Cotangent(self._emit(form, operands, (register,)), form.is_tracked))
 
     def _readable(self, register: int) -> int:
-        if self._retention is not None:
-            for form, operands, first, _ in reversed(self._retention.replays(register)):
-                if first not in self._replayed:
-                    form = _helper(form.op, form.attributes, form.operands, self._request.tracks)
-                    source = self._replayed.get(operands[0], operands[0])
-                    self._replayed[first] = self._emit(form, (source, *operands[1:]), (first,))
+        views = [] if self._retention is None else self._retention.replays(register)
+        if views and register not in self._replayed:
+            replayed = views[-1].operands[0]
+            for form, operands, first, _ in reversed(views):
+                replayed = self._emit(
+                    _helper(form.op, form.attributes, form.operands, False), (replayed, *operands[1:]), (first,)
+                )
+            example = views[0].form.results[0]
+            if self._request.tracks and example.tracked:
+                # Higher-order gradients have to pass through the view itself, which may have a hook or be a target.
+                form, _ = infer(in_the_place_of, (), [example.twin, example], True)
+                replayed = self._emit(form, (replayed, register), (register,))
+            self._replayed[register] = replayed
         return self._replayed.get(register, register)
 
     def _seed(self) -> None:
@@ -159,7 +170,7 @@ class Derivation:
                     f"backward: an earlier backward pass has freed the values that {form} needs; "
                     "pass retain_graph=True to that one, or detach() what is carried from step to step"
                 )
-            pullback = form.pullback(wanted, tuple([x and x.tracked for x in incoming]), request.tracks)  # type: ignore[misc]
+            pullback = form.pullback(wanted, tuple([x and x.tracked for x in incoming]), request.tracks)
             if pullback is None:
                 continue
             if form.saves:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Collection
 from itertools import compress
 from typing import Any
@@ -9,12 +10,18 @@ from typing import Any
 from hotloop.backends.counters import COUNTERS
 from hotloop.backends.interface import Buffer
 from hotloop.runtime.compiled import Compilation
+from hotloop.runtime.events import Run
 from hotloop.runtime.interpreter import interpret
 from hotloop.runtime.ownership import held_by_exactly, holders
 from hotloop.runtime.tape import Retention, Segment
 from hotloop.runtime.trace import THREAD, Trace
 from hotloop.runtime.tree import TREE, Program, TreeNode, getter
 from hotloop.runtime.values import Value
+
+READ_IN_JIT = (
+    "a function under hl.jit cannot read a tensor's elements, or do anything else that ends a trace (an optimizer "
+    "step, hl.sync, an autograd.Function); do that outside it, or leave hl.jit out"
+)
 
 SIGHTINGS_TO_COMPILE = 3
 LARGE_TRACE_ELEMENTS = 1 << 22
@@ -37,7 +44,7 @@ class _Ending:
         positions = {register: position for position, register in enumerate(self.outputs)}
         self.published = [(register, positions[register]) for register in self.live]
         self.saved = [(register, positions[register]) for register in saved]
-        self.compilation: Compilation = Compilation(program, self.outputs, earlier and earlier.compilation)
+        self.compilation: Compilation = Compilation(program, self.outputs, earlier.compilation if earlier else None)
         self.has_work = bool(self.outputs) or any(x.form.op.has_effect for x in program.instructions)
 
 
@@ -54,12 +61,12 @@ def _is_large(program: Program, entries: list[Any]) -> bool:
     return sum([entries[register].type.size for register in program.held]) >= LARGE_TRACE_ELEMENTS
 
 
-def _run(trace: Trace, program: Program, ending: _Ending, is_own: bool, results: list[Buffer]) -> None:
+def _run(trace: Trace, program: Program, ending: _Ending, is_own: bool, results: list[Buffer], run: Run | None) -> None:
     entries, mode = trace.entries, trace.settings.mode
     is_warm = program.visits >= SIGHTINGS_TO_COMPILE or trace.is_warm or mode == "compile"
     if mode != "eager":
         if is_warm or _is_large(program, entries):
-            ending.compilation.run(entries, is_own, results)
+            ending.compilation.run(entries, is_own, results, run)
             return
         ending.compilation.observe(entries)
     results += interpret(program, entries, ending.outputs)
@@ -105,17 +112,25 @@ def _undo(trace: Trace, error: Exception) -> None:
 
 def _evaluate(trace: Trace, node: TreeNode, is_own: bool) -> None:
     """Another thread may be recording on a trace that isn't our own, so that one is left pending and unharmed."""
+    if trace.is_replayed:
+        raise RuntimeError(READ_IN_JIT)
     COUNTERS.flushes += 1
     program = TREE.visit(node)
     if is_own:
         trace.inputs.clear()
+    earlier = program.ending
     ending = _ending(program, trace.entries)
+    observer, run = trace.settings.observer, None
+    if observer is not None:
+        added = [] if earlier is None else [register for register in ending.live if register not in earlier.live]
+        mode, now = trace.settings.mode, time.perf_counter()
+        run = Run(node, trace.entries, trace.sites or {}, mode, trace.is_warm, now, ending.outputs, added)
     segment = Segment(ending.retention, trace) if ending.tracked else None
     results: list[Buffer] = []
     finished = False
     try:
         if ending.has_work:
-            _run(trace, program, ending, is_own, results)
+            _run(trace, program, ending, is_own, results, run)
         finished = True
     except Exception as error:
         if is_own and not results:
@@ -126,6 +141,8 @@ def _evaluate(trace: Trace, node: TreeNode, is_own: bool) -> None:
         # An interruption before the run leaves the trace pending; one after it must not lose the results.
         if finished or results:
             _publish(trace, ending, segment, results, is_own)
+    if observer is not None and run is not None:
+        observer(run)
 
 
 def flush() -> None:

@@ -9,9 +9,11 @@ import numpy as np
 
 from hotloop.backends.counters import COUNTERS
 from hotloop.backends.interface import Buffer
+from hotloop.backends.reference.kernels import numpy_index
 from hotloop.backends.reference.program import Program as OpProgram
+from hotloop.ir.movement import update_slice
 from hotloop.runtime.forms import NUMBER, SIZES, TENSOR, Form, Memo, plain_types, remember
-from hotloop.runtime.ownership import own_buffer
+from hotloop.runtime.ownership import is_private, own_buffer
 from hotloop.runtime.tree import Instruction, Program
 from hotloop.runtime.values import NUMBER_TYPES, OperandType
 
@@ -34,7 +36,7 @@ def needed_instructions(program: Program, outputs: Collection[int]) -> list[tupl
 
 
 def _op_program(form: Form, types: Sequence[OperandType]) -> OpProgram:
-    return remember(_OP_PROGRAMS, (form, *types), OpProgram(form.op, form.attributes, plain_types(types)))  # type: ignore[no-any-return]
+    return remember(_OP_PROGRAMS, (form, *types), OpProgram(form.op, form.attributes, plain_types(types)))
 
 
 def interpret(program: Program, entries: Sequence[Any], outputs: Sequence[int]) -> list[Buffer]:
@@ -55,11 +57,20 @@ def interpret(program: Program, entries: Sequence[Any], outputs: Sequence[int]) 
     COUNTERS.reference_launches += len(steps)
     with np.errstate(all="ignore"):
         for (form, operands, first, _), dying in steps:
-            key = (form, *[types[register] for register in operands])
+            if form.op is update_slice and operands[0] in dying and is_private(data, operands[0]):
+                data[first] = written = data[operands[0]]
+                written[numpy_index(types[operands[2]], *form.attributes)] = data[operands[1]]
+                for register in dying:
+                    data[register] = None
+                del written
+                continue
+            key: tuple[Any, ...] = (form, *[types[register] for register in operands])
             run = _OP_PROGRAMS.get(key) or _op_program(form, key[1:])
             arrays = [data[register] for register in operands]
             for register in dying:
                 data[register] = None
             results = run(arrays)
             data[first : first + len(results)] = results
+            results.clear()
+            arrays.clear()
     return [own_buffer(data[register]) for register in outputs]

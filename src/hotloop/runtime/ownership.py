@@ -59,8 +59,17 @@ _BASELINES = _measured_baselines()
 
 
 def shared(entries: list[Any], allowances: Iterable[tuple[int, int]]) -> list[int]:
-    """The computed registers whose memory can be reached other than through `entries` and their allowance of holders."""
+    """The computed registers whose memory is reachable beyond `entries` and their allowance of holders."""
     return _shared(entries, allowances, _BASELINES)
+
+
+def is_private(arrays: list[Any], position: int) -> bool:
+    """Whether the list is the only way to an array's memory."""
+    return (
+        held_by_exactly((arrays[position],), 0)
+        and arrays[position].__class__ is np.ndarray
+        and arrays[position].flags.owndata
+    )
 
 
 def own_buffer(array: Any) -> Buffer:

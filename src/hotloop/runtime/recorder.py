@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from hotloop.ir.graph import Attributes, Op
-from hotloop.runtime.budget import check_budget, note_input_bytes
-from hotloop.runtime.flush import compute
+from hotloop.runtime.budget import after_op, note_input_bytes
+from hotloop.runtime.events import call_site
+from hotloop.runtime.flush import READ_IN_JIT, compute
 from hotloop.runtime.forms import infer, remember
 from hotloop.runtime.trace import PINNED_BYTES_BUDGET, THREAD, Handle, Trace
 from hotloop.runtime.tree import TREE, Instruction
@@ -73,7 +74,7 @@ def record_unary(op: Op, x: Value, attributes: Attributes = (), sizes: tuple[int
     except KeyError:
         _grow(trace, key)
     if register >= trace.limit:
-        check_budget(trace)
+        after_op(trace, register)
     return result
 
 
@@ -97,7 +98,7 @@ def record_binary(op: Op, x: Value, y: Value) -> Value:
     except KeyError:
         _grow(trace, (form, register, left, right))
     if register >= trace.limit:
-        check_budget(trace)
+        after_op(trace, register)
     return result
 
 
@@ -129,17 +130,19 @@ def record(op: Op, operands: Sequence[Any], attributes: Attributes = ()) -> Valu
     except KeyError:
         _grow(trace, tuple(steps))
     if steps[1] >= trace.limit:
-        check_budget(trace)
+        after_op(trace, steps[1])
     return result
 
 
 def record_update(
     op: Op, handles: Sequence[Handle], others: Sequence[Handle], numbers: Sequence[float], attributes: Attributes
 ) -> None:
-    """An op on tensors and floats. The next flush gives `handles` its results, or if it fails, leaves them as they are."""
+    """An op on tensors and floats. The next flush gives `handles` its results, or if it fails, leaves them be."""
     # Reading a view records an op, which may end the trace, so that comes first.
     values = [handle._value or handle._read() for handle in (*handles, *others)]
     trace = THREAD.trace
+    if trace.is_replayed:
+        raise RuntimeError(READ_IN_JIT)
     entries, inputs = trace.entries, trace.inputs
     types: list[Any] = [attributes, op]
     registers = []
@@ -167,6 +170,8 @@ def record_update(
         node = TREE.grow(trace.node, key, (Instruction(form, operands, first, operands[: len(handles)]),), ())
     trace.node = node
     trace.updates += handles
+    if trace.sites is not None:
+        trace.sites[first] = call_site()
 
 
 def note_overwrite(new: Value, old: Value) -> None:

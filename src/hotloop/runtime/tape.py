@@ -22,23 +22,27 @@ _ages = itertools.count()
 class TapeNode:
     """Gradients flow from a node's results to its edges, which lead to leaves or to older nodes."""
 
-    __slots__ = ("age", "edges", "hooks")
+    __slots__ = ("__weakref__", "age", "edges", "hooks", "view_hooks")
 
     age: int
     edges: dict[int, Origin | None]
     hooks: dict[int, list[Hook]]
+    view_hooks: list[object]
 
 
 class PythonNode(TapeNode):
-    """A backward function written by the user, from cotangents by result to cotangents by edge."""
+    """A backward function written by the user, from cotangents by result to cotangents by edge.
+
+    It is also told whether it may be called again.
+    """
 
     __slots__ = ("backward",)
 
     def __init__(
-        self, edges: Sequence[Origin | None], backward: Callable[[dict[int, Value]], dict[int, Value]]
+        self, edges: Sequence[Origin | None], backward: Callable[[dict[int, Value], bool], dict[int, Value]]
     ) -> None:
         self.age, self.edges, self.hooks = next(_ages), dict(enumerate(edges)), {}
-        self.backward = backward
+        self.backward, self.view_hooks = backward, []
 
 
 def _backward_reads(instruction: Instruction) -> list[int]:
@@ -52,6 +56,7 @@ class Retention:
 
     def __init__(self, program: Program, roots: Sequence[int]) -> None:
         self.program = program
+        self._leaves = set(program.boundaries) if roots else set()
         self.instructions: list[Instruction] = []
         self.derivations: dict[tuple[Any, ...], Any] = {}
         # Paths through used-up instructions keep their edges, so that following one raises and is never skipped.
@@ -65,6 +70,7 @@ class Retention:
                     self.instructions.append(instruction)
                     reached.update(itertools.compress(operands, form.tracked))
         self.instructions.reverse()
+        self.connected = connected
         self.saved = sorted(self.saved_for(self.instructions))
         replayed = [
             x for instruction in self.instructions for r in _backward_reads(instruction) for x in self.replays(r)
@@ -86,7 +92,7 @@ class Retention:
         chain = []
         while (producer := self.program.producers.get(register)) is not None and producer.form.op in REPLAYED_OPS:
             # A view that was made a leaf has a history of its own, which a replay would lose.
-            if register in self.program.boundaries:
+            if register in self._leaves:
                 break
             chain.append(producer)
             register = producer.operands[0]
@@ -106,6 +112,7 @@ class Segment(TapeNode):
         entries = trace.entries
         self.age, self.hooks, self.view_reads = next(_ages), trace.hooks, trace.view_reads
         self.retention, self.released = retention, retention.program.released
+        self.view_hooks = []
         self.edges = edges = {}
         for register in retention.boundaries:
             edges[register] = entries[register].origin

@@ -7,6 +7,7 @@ import threading
 from typing import Any, Protocol
 
 from hotloop.backends.interface import Buffer
+from hotloop.runtime.events import Observer, Site
 from hotloop.runtime.forms import MEMOS
 from hotloop.runtime.tree import TREE
 from hotloop.runtime.values import Hook, Value
@@ -39,19 +40,35 @@ class Handle(Protocol):
 class Settings:
     """A thread's modes. Its traces refer to it, so that other threads can find its lock."""
 
-    __slots__ = ("grad_enabled", "lock", "mode")
+    __slots__ = ("grad_enabled", "lock", "mode", "observer")
 
     def __init__(self) -> None:
         self.grad_enabled = True
         self.mode = checked_mode(os.environ.get("HOTLOOP_MODE") or "auto", "HOTLOOP_MODE")
         self.lock = threading.RLock()
+        self.observer: Observer | None = None
 
 
 class Trace:
     """`entries` holds what each register stands for in this run. Register 0 is unused, so a register is never false."""
 
     __slots__ = (
-        *("entries", "error", "hooks", "input_bytes", "inputs", "is_warm", "limit", "loop_site", "memo", "node"),
+        *(
+            "backward_passes",
+            "entries",
+            "error",
+            "sites",
+            "hooks",
+            "input_bytes",
+            "inputs",
+            "is_overfull",
+            "is_replayed",
+            "is_warm",
+            "limit",
+            "loop_site",
+            "memo",
+            "node",
+        ),
         *("settings", "updates", "view_cache", "view_reads", "writes"),
     )
 
@@ -62,10 +79,14 @@ class Trace:
         self.inputs: dict[Value, int] = {}
         self.input_bytes = 0
         self.memo = MEMOS[settings.grad_enabled]
-        self.limit = 0 if settings.mode == "eager" else REGISTER_BUDGET
-        """From this register on, the recorder asks after each op whether to flush."""
+        self.limit = 0 if settings.mode == "eager" or settings.observer else REGISTER_BUDGET
+        """From this register on, the recorder calls `after_op`."""
+        self.sites: dict[int, Site] | None = None if settings.observer is None else {}
+        """The user's line behind each op, by its result, while something observes."""
         self.loop_site: object = None
-        self.is_warm = False
+        self.is_warm = self.is_overfull = self.is_replayed = False
+        """A replayed trace is the body of a function under `jit`, and is never computed itself."""
+        self.backward_passes = 0
         self.writes: list[tuple[int, int]] = []
         """The register of a result, and of the value that it replaced in its handle."""
         self.updates: list[Handle] = []

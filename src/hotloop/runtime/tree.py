@@ -75,6 +75,7 @@ class Program:
         self.visits = 0
         self.last_visit = 0
         self.derivations: dict[tuple[Any, ...], Any] = {}
+        self.sources: dict[int, list[int]] = {}
         self.ending: Any = None
 
     @cached_property

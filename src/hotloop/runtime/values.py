@@ -21,10 +21,10 @@ MOST_BYTES = 1 << 60
 class ValueType:
     """Interned, so that the recorder's look-ups hash addresses. `tracked` says that a gradient is wanted.
 
-    A type also stands in for a value whose shape is needed and whose elements are not, hence `type` and `data`.
+    A type also stands in for a value whose shape is needed and whose elements are not, hence `type`, `data`, `origin`.
     """
 
-    __slots__ = ("data", "dtype", "kind", "nbytes", "plain", "shape", "size", "tracked", "twin", "type")
+    __slots__ = ("data", "dtype", "kind", "nbytes", "origin", "plain", "shape", "size", "tracked", "twin", "type")
     twin: ValueType
     """The same type with `tracked` the other way."""
 
@@ -35,7 +35,7 @@ class ValueType:
         self.nbytes = self.size * dtype.itemsize
         self.kind = (dtype, weak, tuple([min(size, 2) for size in shape]))
         """All that generated code may rely on: the dtype, the rank, and which axes have no element or one."""
-        self.type, self.data = self, None
+        self.type, self.data, self.origin = self, None, None
 
     def with_tracking(self, tracked: bool) -> ValueType:
         return self if self.tracked is tracked else self.twin
@@ -64,9 +64,15 @@ def value_type(dtype: DType, shape: tuple[int, ...]) -> ValueType:
     return found
 
 
+class Draw(int):
+    """Where a draw of `count` random numbers starts. A replayed recording has to draw afresh, so it is told apart."""
+
+    count: int
+
+
 NUMBER_TYPES: dict[type, ValueType] = {
     python_type: ValueType(dtype, (), False, weak=True)
-    for python_type, dtype in ((bool, bool_), (int, int64), (float, float64))
+    for python_type, dtype in ((bool, bool_), (int, int64), (Draw, int64), (float, float64))
 }
 
 
@@ -76,8 +82,10 @@ class Value:
     A tracked value has an origin, unless its history is the pending trace itself.
     """
 
-    __slots__ = ("data", "origin", "register", "trace", "type")
+    __slots__ = ("data", "marks", "origin", "register", "trace", "type")
     register: int
+    marks: frozenset[tuple[int | None, int]]
+    """Set only by `mark_dynamic`: lengths that will vary, each with its axis unless it is a view's."""
 
     def __init__(self, type: ValueType, data: Buffer, origin: Origin | None = None) -> None:
         self.type, self.data, self.origin = type, data, origin
@@ -90,11 +98,13 @@ Hook: TypeAlias = Callable[[Value], Value]
 class Leaf:
     """Where the gradient of a user's own tensor collects. It outlives the values that the tensor takes."""
 
-    __slots__ = ("grad", "hooks")
+    __slots__ = ("grad", "hooks", "is_frozen", "view_hooks")
 
     def __init__(self) -> None:
         self.grad: Any = None
         self.hooks: list[Hook] = []
+        self.view_hooks: list[object] = []
+        self.is_frozen = False
 
 
 Origin: TypeAlias = "Leaf | tuple[TapeNode, int]"

@@ -219,7 +219,7 @@ class Reg:
         return self.function.call(f"llvm.vector.reduce.or.{_mangled(bool_, self.lanes)}", [self], bool_)
 
     def opaque(self) -> Reg:
-        """The same integer, hidden from LLVM's loop strength reduction, which is slow and undoes hand-made addressing."""
+        """The same integer, hidden from loop strength reduction, which is slow and undoes hand-made addressing."""
         return self.function.assign(f'call i64 asm "", "=r,0"({self}) nounwind memory(none)', self.dtype)
 
     def as_pointer(self, dtype: DType) -> Pointer:

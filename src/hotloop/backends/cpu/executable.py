@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -84,7 +84,9 @@ class CpuExecutable:
         homes = [block.home for block in plan.outputs]
         self._positions = {block: position for position, block in enumerate(dict.fromkeys([*plan.inputs, *homes]))}
         self.output_positions = [self._positions[home] for home in homes]
-        self.pack_numbers = struct.Struct("".join("d" if x.dtype.is_float else "q" for x in plan.numbers)).pack_into
+        self.pack_numbers: Callable[..., None] = struct.Struct(
+            "".join("d" if x.dtype.is_float else "q" for x in plan.numbers)
+        ).pack_into
 
         scratch = derived(max, 0, 0, *dict.fromkeys(plan.layout.scratch_bytes))
         header = [plan.layout.arena_bytes, scratch]
@@ -144,7 +146,7 @@ class CpuExecutable:
 class _Bound:
     def __init__(self, executable: CpuExecutable, table: Array, input_shapes: Shapes, output_shapes: Shapes) -> None:
         self._executable, self._table = executable, table
-        self._arena_bytes, self._scratch_bytes = int(table[0]), int(table[1])
+        self.arena_bytes, self._scratch_bytes = int(table[0]), int(table[1])
         address = table.ctypes.data
         self._stretches = [(address + table.itemsize * start, host_step) for start, host_step in executable.stretches]
         outputs = list(zip(executable.output_positions, output_shapes, executable.plan.outputs, strict=True))
@@ -158,7 +160,7 @@ class _Bound:
             inputs[position] = inputs[position].reshape(shape)
         arrays = (*inputs, *map(np.empty, self._fresh_shapes, self._fresh_dtypes))
         results = [arrays[position] for position in executable.output_positions]
-        arena.reserve(self._arena_bytes + pool.size * self._scratch_bytes)
+        arena.reserve(self.arena_bytes + pool.size * self._scratch_bytes)
         executable.pack_numbers(arena.memory, 0, *numbers)
         COUNTERS.native_calls += len(self._stretches)
         COUNTERS.native_launches += executable.launch_count

@@ -224,7 +224,7 @@ class _Block:
         else:
             spilled = {n: spill(value) for n, value in row_values.items() if value.lanes}
             partial = [function.stack_array(self.values[n].dtype, width * width) for n in reductions]
-            with function.loop(0, self.rows.count) as row:
+            with function.loop(0, self.rows.used) as row:
                 scalars = {n: spilled[n][row] if n in spilled else value for n, value in row_values.items()}
                 for array, vector in zip(partial, self._sweep(row, scalars, reductions, sinks, keeps), strict=True):
                     (array + row * width).store(vector)

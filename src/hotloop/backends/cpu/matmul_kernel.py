@@ -164,7 +164,7 @@ def _panel_function(module: Module, dtype: DType, tile: Tile) -> Function:
 
 
 def _copy_row(source: Pointer, target: Pointer, length: Reg, width: int, ahead: Reg) -> None:
-    """The target has room for whole vectors. The hardware doesn't foresee rows far apart, so a later one is asked for."""
+    """The target has room for whole vectors. The hardware can't foresee distant rows, so a later one is prefetched."""
 
     def copy(column: Reg, lanes: Lanes) -> None:
         (source + column + ahead).prefetch()
@@ -174,7 +174,7 @@ def _copy_row(source: Pointer, target: Pointer, length: Reg, width: int, ahead: 
 
 
 def _pack_function(module: Module, dtype: DType, tile: Tile) -> Function:
-    """Copies a panel, one of whose strides is 1, to rows one tile wide. The target's depth is padded to whole vectors."""
+    """Copies a panel, one of whose strides is 1, to rows one tile wide, padding its depth to whole vectors."""
     function = module.function("pack_panel", 6, exported=False)
     _, depth_stride, column_stride, depth, width, _ = function.parameters
     source, target = function.parameters[0].as_pointer(dtype), function.parameters[5].as_pointer(dtype)

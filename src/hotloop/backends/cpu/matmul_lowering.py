@@ -54,15 +54,15 @@ def lower_as_reduction(lowering: Lowering, node: Node, operands: Sequence[View])
     return _with_addend(lowering, lowering.reduce(sum_, products, [rank + order.index(1)], node.shape), addend)
 
 
-def _batch_axes(*views: View) -> list[Dims] | None:
-    """Each view's batch as the same two axes, if it can be."""
+def _batch_axes(*views: View) -> list[Dims]:
+    """Each view's batch as the same two axes, or nothing if it can't be."""
     batch = views[0].shape[:-2]
     for cut in range(max(1, len(batch))):
         shape = (product(batch[:cut]), product(batch[cut:]))
         strides = [strides_for(collapse(view.dims[:-2]), shape) for view in views]
         if None not in strides:
             return [tuple(zip(shape, found or (), strict=True)) for found in strides]
-    return None
+    return []
 
 
 def _bytes(x: View) -> int:
@@ -85,7 +85,7 @@ def _packed(lowering: Lowering, b: View, tile: Tile) -> tuple[View, Size]:
             Use(b.block, b.offset, units=local_units(b.block, b.dims[-2:-1]) if by_rows else None),
             Use(block, 0, True),
         ]
-        sizes = list(PackSizes(columns, depth, *b.strides[-2:], panel))
+        sizes = list(PackSizes(columns, depth, b.strides[-2], b.strides[-1], panel))
         lowering.tasks.append(
             Step(Pack(b.dtype), uses, sizes, depth if by_rows else panels, depth * columns * _COPY_WORK)
         )
@@ -102,7 +102,7 @@ def lower_product(target: Target, lowering: Lowering, node: Node, operands: Sequ
     a, b, tile = lowering.in_memory(a), lowering.in_memory(b), Tile.of(target, node.dtype)
     if 1 not in b.strides[-2:] or 0 in b.strides[-2:]:
         b = lowering.copy(b)
-    if _batch_axes(a, b) is None:
+    if not _batch_axes(a, b):
         a, b = lowering.whole(a), lowering.whole(b)
 
     split = Split.ROWS
@@ -120,7 +120,7 @@ def lower_product(target: Target, lowering: Lowering, node: Node, operands: Sequ
     if is_scattered and has_many_readers and batches == 1 and split is Split.ROWS:
         b, b_panel = _packed(lowering, b, tile)
         is_scattered = False
-    (a_outer, a_inner), (b_outer, b_inner) = _batch_axes(a, b) or ()
+    (a_outer, a_inner), (b_outer, b_inner) = _batch_axes(a, b)
 
     flat_addend = addend[0].reshaped((batches * rows, columns)) if addend and split is not Split.DEPTH else None
     if flat_addend is not None and (flat_addend.strides[1] != 1 or not flat_addend.block.in_memory):

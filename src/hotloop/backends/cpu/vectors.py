@@ -27,7 +27,7 @@ class Lanes(NamedTuple):
     """A vector's width, and how many of its lanes hold elements. With no mask, all do."""
 
     width: int
-    count: Operand
+    used: Operand
     mask: Reg | None = None
 
     @staticmethod
@@ -39,8 +39,8 @@ class Lanes(NamedTuple):
         if not isinstance(stride, Reg) and stride in (0, 1):
             return pointer.load(self.width, self.mask) if stride else pointer.load()
         vector = pointer.load().splat(self.width)
-        for lane in range(1, self.width if isinstance(self.count, Reg) else int(self.count)):
-            position = (self.count - 1).minimum(lane) if isinstance(self.count, Reg) else lane
+        for lane in range(1, self.width if isinstance(self.used, Reg) else int(self.used)):
+            position = (self.used - 1).minimum(lane) if isinstance(self.used, Reg) else lane
             vector = vector.with_lane(lane, pointer[position * stride])
         return vector
 
@@ -50,7 +50,7 @@ class Lanes(NamedTuple):
             pointer.store(value, self.mask)
             return
         spilled = spill(value)
-        with pointer.function.loop(0, self.count) as lane:
+        with pointer.function.loop(0, self.used) as lane:
             pointer[lane * stride] = spilled[lane]
 
     def or_else(self, value: Reg, filler: float) -> Reg:

@@ -18,6 +18,7 @@ from hotloop.ir.types import Axes
 
 Array: TypeAlias = NDArray[Any]
 
+_add: Any = np.add
 _erf_of_objects = np.frompyfunc(math.erf, 1, 1)
 
 
@@ -51,8 +52,8 @@ def _put_rows(x: Array, rows: Array, values: Array, *, accumulate: bool) -> Arra
 
 def _sum(x: Array, *, axis: Axes, keepdims: bool) -> Any:
     # Along an outer axis NumPy adds one element at a time, and a float32 total would stop growing.
-    wide = np.float64 if x.dtype.kind == "f" else x.dtype
-    return np.add.reduce(x, axis, wide, keepdims=keepdims).astype(x.dtype)
+    wide: Any = np.float64 if x.dtype.kind == "f" else x.dtype
+    return _add.reduce(x, axis, wide, keepdims=keepdims).astype(x.dtype)
 
 
 def _cumulative_sum(x: Array, *, axis: int) -> Any:

@@ -1,0 +1,151 @@
+"""Ops whose backward pass is the user's own Python."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from hotloop.arrays.conversion import astype, value_of
+from hotloop.arrays.creation import zeros
+from hotloop.arrays.gradients import with_origin
+from hotloop.arrays.tensor import Tensor, wrap
+from hotloop.arrays.writing import origin_of
+from hotloop.ir.types import broadcasts_to
+from hotloop.runtime.control import no_grad
+from hotloop.runtime.flush import READ_IN_JIT
+from hotloop.runtime.tape import PythonNode
+from hotloop.runtime.trace import THREAD, is_grad_enabled
+from hotloop.runtime.values import Value, ValueType
+
+
+class FunctionContext:
+    """What `forward` leaves for `backward`. Any attribute may be set on it."""
+
+    def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
+        self.needs_input_grad = needs_input_grad
+        self._saved: list[tuple[Value | None, int | None]] | None = []
+        """Each value, and which result it is. A result's history is this op, so holding that would make a cycle."""
+        self._to_save: Sequence[Tensor | None] = ()
+        self._constant_results: Sequence[Tensor] = ()
+        self._materializes = True
+        self._node: weakref.ref[PythonNode] | None = None
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None:
+        self._to_save = tensors
+
+    def mark_non_differentiable(self, *results: Tensor) -> None:
+        self._constant_results = results
+
+    def set_materialize_grads(self, value: bool) -> None:
+        """With False, `backward` gets None and not zeros for a result that no gradient reached."""
+        self._materializes = value
+
+    @property
+    def saved_tensors(self) -> tuple[Any, ...]:
+        if self._saved is None:
+            raise RuntimeError(
+                "an earlier backward pass has freed the saved tensors; pass retain_graph=True to that one"
+            )
+        node = self._node and self._node()
+        return tuple(
+            value and wrap(value if result is None else with_origin(value, (node, result)))
+            for value, result in self._saved
+        )
+
+
+def _fitted(gradient: Tensor, like: ValueType, name: str) -> Value:
+    if not broadcasts_to(like.shape, gradient.shape):
+        raise RuntimeError(
+            f"{name}.backward gave a gradient of shape {gradient.shape} for an input of shape {like.shape}"
+        )
+    if gradient.shape != like.shape:
+        padded = (1,) * (gradient.ndim - len(like.shape)) + like.shape
+        gradient = gradient.sum(tuple(axis for axis, size in enumerate(padded) if size == 1)).reshape(like.shape)
+    return value_of(astype(gradient, like.dtype, copy=False))
+
+
+class Function:
+    """Subclass it with static `forward` and `backward` methods, and call `apply`, as in PyTorch.
+
+    The trace is cut at the op, and the code on either side, and inside both methods, is compiled as usual.
+    """
+
+    @staticmethod
+    def forward(*arguments: Any, **keywords: Any) -> Any:
+        raise NotImplementedError("a Function must define forward")
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        """Define this, and `forward` takes no context."""
+
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: Any) -> Any:
+        raise NotImplementedError("a Function must define backward to be differentiated")
+
+    @classmethod
+    def apply(cls, *arguments: Any) -> Any:
+        tracked = [
+            value_of(x) if isinstance(x, Tensor) and x.requires_grad and is_grad_enabled() else None for x in arguments
+        ]
+        if any(tracked) and THREAD.trace.is_replayed:
+            raise RuntimeError(READ_IN_JIT)
+        edges = [origin_of(value) if value else None for value in tracked]
+        context = FunctionContext(tuple(value is not None for value in tracked))
+        with no_grad():
+            if cls.setup_context is Function.setup_context:
+                output = cls.forward(context, *arguments)
+            else:
+                output = cls.forward(*arguments)
+                cls.setup_context(context, arguments, output)
+        if not any(tracked):
+            return output
+
+        results = list(output) if isinstance(output, tuple) else [output]
+        values = [value_of(y) if isinstance(y, Tensor) else None for y in results]
+        constant = set(map(id, context._constant_results))
+        flowing = {id(y): n for n, y in enumerate(results) if values[n] and y.dtype.is_float and id(y) not in constant}
+        inputs = set(map(id, arguments))
+        context._saved = [
+            (None if x is None else value_of(x), None if id(x) in inputs else flowing.get(id(x)))
+            for x in context._to_save
+        ]
+        context._to_save = context._constant_results = ()
+        input_types, result_types = ([x.type if x else None for x in listed] for listed in (tracked, values))
+        node = PythonNode(edges, functools.partial(cls._pull_back, context, input_types, result_types))
+        context._node = weakref.ref(node)
+        results = [
+            y if value is None else wrap(with_origin(value, (node, n) if id(y) in flowing else None))
+            for n, (y, value) in enumerate(zip(results, values, strict=True))
+        ]
+        return tuple(results) if isinstance(output, tuple) else results[0]
+
+    @classmethod
+    def _pull_back(
+        cls,
+        context: FunctionContext,
+        inputs: Sequence[ValueType | None],
+        results: Sequence[ValueType | None],
+        cotangents: dict[int, Value],
+        retains: bool,
+    ) -> dict[int, Value]:
+        absent = [
+            zeros(y.shape, dtype=y.dtype) if y and context._materializes and n not in cotangents else None
+            for n, y in enumerate(results)
+        ]
+        given = cls.backward(
+            context, *[wrap(cotangents[n]) if n in cotangents else filler for n, filler in enumerate(absent)]
+        )
+        gradients = given if isinstance(given, tuple) else (given,)
+        if len(gradients) < len(inputs) or any(extra is not None for extra in gradients[len(inputs) :]):
+            raise RuntimeError(f"{cls.__name__}.backward gave {len(gradients)} gradients for {len(inputs)} inputs")
+        if not retains and context._saved:
+            context._saved = None
+        return {
+            position: _fitted(
+                gradient if isinstance(gradient, Tensor) else wrap(value_of(gradient)), like, cls.__name__
+            )
+            for position, (gradient, like) in enumerate(zip(gradients, inputs))
+            if gradient is not None and like is not None
+        }

@@ -1,0 +1,89 @@
+"""Collects a thread's flushes, and prints them."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from hotloop.explaining.page import render_page
+from hotloop.explaining.reasons import why_not_compiled, why_planned
+from hotloop.explaining.summary import Flush, Planning, TraceSummary
+from hotloop.runtime.control import restart_trace
+from hotloop.runtime.events import Run, call_site
+from hotloop.runtime.flush import SIGHTINGS_TO_COMPILE, flush
+from hotloop.runtime.trace import THREAD
+from hotloop.runtime.tree import TREE, TreeNode
+
+MOST_TRACES, MOST_FLUSHES = 200, 10_000
+"""Later traces are only counted, and later flushes are left off the timeline."""
+
+
+class Report:
+    def __init__(self) -> None:
+        self._started = time.perf_counter()
+        self._traces: dict[TreeNode, TraceSummary] = {}
+        self._timeline: list[Flush] = []
+        self._unlisted = 0
+
+    def _observe(self, run: Run) -> None:
+        seconds = time.perf_counter() - run.started - run.compile_seconds
+        program = TREE.program(run.node)
+        summary = self._traces.get(run.node)
+        if summary is None:
+            if len(self._traces) >= MOST_TRACES:
+                self._unlisted += 1
+                return
+            first_site = run.sites[min(run.sites)] if run.sites else "an unobserved line"
+            summary = TraceSummary(len(self._traces) + 1, len(program.instructions), str(first_site), str(call_site()))
+            self._traces[run.node] = summary
+        summary.result_bytes = sum(run.entries[program.like(register)].type.nbytes for register in run.outputs)
+        if run.plan is None:
+            summary.reference.add(seconds)
+            summary.why_not_compiled = why_not_compiled(run)
+        else:
+            summary.compiled.add(seconds)
+            summary.plan, summary.intermediate_bytes = run.plan, run.intermediate_bytes
+            summary.copied_bytes += run.copied_bytes
+        if run.is_plan_new:
+            is_large = not run.is_warm and program.visits < SIGHTINGS_TO_COMPILE
+            summary.plannings.append(
+                Planning(why_planned(run, is_large), run.kernels_compiled, run.kernels_loaded, run.compile_seconds)
+            )
+        if len(self._timeline) < MOST_FLUSHES:
+            self._timeline.append(
+                Flush(summary.number, run.started - self._started, run.compile_seconds, seconds, run.plan is not None)
+            )
+
+    def __str__(self) -> str:
+        parts = [
+            "\n  ".join([summary.title, *summary.facts(), *summary.kernel_lines()]) for summary in self._traces.values()
+        ]
+        if self._unlisted:
+            parts.append(f"{self._unlisted} more flushes, of traces past the first {MOST_TRACES}")
+        return "\n".join(parts) or "nothing ran"
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a self-contained HTML page with the timeline and each trace's fused graph."""
+        Path(path).write_text(render_page(list(self._traces.values()), self._timeline), "utf-8", "backslashreplace")
+
+
+@contextmanager
+def explain() -> Iterator[Report]:
+    """Report on what this thread computes in the block. Entering and leaving compute what is pending."""
+    report, settings = Report(), THREAD.trace.settings
+    outer = settings.observer
+
+    def observe(run: Run) -> None:
+        report._observe(run)
+        if outer is not None:
+            outer(run)
+
+    flush()
+    restart_trace(observer=observe)
+    try:
+        yield report
+    finally:
+        restart_trace(observer=outer)

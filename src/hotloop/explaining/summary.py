@@ -1,0 +1,91 @@
+"""What a report knows about each trace, and how that reads."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from hotloop.compiler.plan import Plan
+
+_MOST_KERNEL_LINES = 40
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("h") else "s")
+
+
+class Flush(NamedTuple):
+    trace: int
+    start: float
+    compile_seconds: float
+    run_seconds: float
+    is_compiled: bool
+
+
+class Planning(NamedTuple):
+    reason: str
+    kernels_compiled: int
+    kernels_loaded: int
+    seconds: float
+
+
+@dataclass
+class Tally:
+    runs: int = 0
+    seconds: float = 0.0
+
+    def add(self, seconds: float) -> None:
+        self.runs += 1
+        self.seconds += seconds
+
+    def __str__(self) -> str:
+        return f"{counted(self.runs, 'run')}, {duration(self.seconds / self.runs)} each"
+
+
+@dataclass
+class TraceSummary:
+    number: int
+    op_count: int
+    first_site: str
+    flush_site: str
+    reference: Tally = field(default_factory=Tally)
+    compiled: Tally = field(default_factory=Tally)
+    why_not_compiled: str = ""
+    plannings: list[Planning] = field(default_factory=list)
+    plan: Plan | None = None
+    result_bytes: int = 0
+    intermediate_bytes: int = 0
+    copied_bytes: int = 0
+
+    @property
+    def title(self) -> str:
+        return (
+            f"trace {self.number}: {counted(self.op_count, 'op')} from {self.first_site}, computed at {self.flush_site}"
+        )
+
+    def facts(self) -> list[str]:
+        lines = [f"reference tier: {self.reference} ({self.why_not_compiled})"] if self.reference.runs else []
+        memory = f"memory: {counted(self.result_bytes, 'byte')} of results"
+        if self.plan is not None:
+            calls = sum(len(launch.steps) for launch in self.plan.launches)
+            launches = counted(len(self.plan.launches), "launch")
+            lines.append(f"compiled tier: {self.compiled}; {counted(calls, 'kernel')} in {launches}")
+            memory += f", {self.intermediate_bytes:,} of intermediates"
+        if self.copied_bytes:
+            memory += f"; {self.copied_bytes:,} copied in all, as what was to be overwritten was still held"
+        lines.append(memory)
+        for reason, compiled, loaded, seconds in self.plannings:
+            cost = f"{counted(compiled, 'kernel')} compiled, {loaded} loaded from disk, {duration(seconds)}"
+            lines.append(f"plan built because {reason} ({cost})")
+        return lines
+
+    def kernel_lines(self) -> list[str]:
+        launches = () if self.plan is None else self.plan.launches
+        kernels = Counter(str(step.kernel) for launch in launches for step in launch.steps)
+        lines = [f"{count:4} x {kernel}" for kernel, count in list(kernels.items())[:_MOST_KERNEL_LINES]]
+        return lines + [f"     and {len(kernels) - len(lines)} more"] * (len(kernels) > len(lines))

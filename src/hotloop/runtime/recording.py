@@ -1,0 +1,80 @@
+"""A stretch of ops recorded aside, which can then be appended to any trace as one step through the tree."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from hotloop.runtime.budget import after_op
+from hotloop.runtime.forms import MEMOS
+from hotloop.runtime.ownership import holders
+from hotloop.runtime.recorder import register_of
+from hotloop.runtime.trace import THREAD, Trace
+from hotloop.runtime.tree import TREE, Instruction, Program, getter
+from hotloop.runtime.values import Draw, Value
+
+
+def begin_recording() -> Trace:
+    """Divert this thread's ops to a trace that is never computed. Gives the trace to go back to."""
+    outer = THREAD.trace
+    THREAD.trace = Trace(outer.settings)
+    THREAD.trace.is_replayed = True
+    return outer
+
+
+class Recording:
+    """Ends the diversion. `inputs` are the values from outside, and `results` those made inside that still matter."""
+
+    def __init__(self, outer: Trace) -> None:
+        trace, THREAD.trace = THREAD.trace, outer
+        outer.memo = MEMOS[outer.settings.grad_enabled]
+        self._program = program = Program(trace.node)
+        self._input_registers = list(trace.inputs.values())
+        self.inputs = list(trace.inputs)
+        counts = holders(getter(program.held)(trace.entries))
+        made = zip(getter(program.held)(trace.entries), counts, strict=True)
+        self.results: list[Value] = [value for value, count in made if count or value.origin is not None]
+        self._template = [entry.type if isinstance(entry, Value) else entry for entry in trace.entries]
+        self._draws = [
+            (register, entry.count) for register, entry in enumerate(trace.entries) if isinstance(entry, Draw)
+        ]
+        trace.entries = []
+        trace.inputs.clear()
+
+    def adopt(self) -> None:
+        """Append the recording with the very values that it was made with, and let go of them."""
+        inputs, results, self.inputs, self.results = self.inputs, self.results, [], []
+        self.append(inputs, results, None)
+
+    def append(self, inputs: Sequence[Value], results: Sequence[Value], draw: Callable[[int], Draw] | None) -> None:
+        """Append the ops to this thread's trace. Each result comes with its register in the recording, and moves."""
+        trace = THREAD.trace
+        entries = trace.entries
+        given = [register_of(trace, value) for value in inputs]
+        start = len(entries)
+        entries += self._template
+        for register, count in self._draws if draw else ():
+            entries[start + register] = draw(count)  # type: ignore[misc]
+        for value in results:
+            value.register += start
+            value.trace = trace
+            entries[value.register] = value
+        held = tuple([value.register for value in results])
+        key: tuple[Any, ...] = (self._program, start, held, *given)
+        node = trace.node.children.get(key)
+        if node is None:
+            node = TREE.grow(trace.node, key, self._linked(given, start), held)
+            node.released = frozenset(start + first for first in self._program.released)
+        trace.node = node
+        if len(entries) >= trace.limit:
+            after_op(trace, len(entries) - 1)
+
+    def _linked(self, given: Collection[int], start: int) -> list[Instruction]:
+        placed = dict(zip(self._input_registers, given, strict=True))
+
+        def moved(registers: Sequence[int]) -> tuple[int, ...]:
+            return tuple([placed.get(register, start + register) for register in registers])
+
+        return [
+            Instruction(x.form, moved(x.operands), start + x.first, moved(x.like)) for x in self._program.instructions
+        ]

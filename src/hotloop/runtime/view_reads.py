@@ -1,0 +1,40 @@
+"""Gathers the uses of a view, each of which was recorded as an op of its own, for hooks and gradients on the view."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Container, Iterable
+from typing import TypeAlias
+
+from hotloop.runtime.tape import Segment
+from hotloop.runtime.trace import Trace
+from hotloop.runtime.tree import Program
+from hotloop.runtime.values import Hook, Origin
+
+Read: TypeAlias = tuple[Trace | Segment, int]
+
+
+class ViewHooks(list[Hook]):
+    """A list that can be weakly referred to."""
+
+
+VIEW_HOOKS: weakref.WeakValueDictionary[object, ViewHooks] = weakref.WeakValueDictionary()
+"""By the view's number."""
+
+
+def reads_of(
+    views: Container[object], nodes: Iterable[tuple[Trace | Segment, Program, dict[int, Origin | None]]]
+) -> dict[tuple[object, object], list[Read]]:
+    """The reads that a gradient can pass through, in order, by view and by the value of its base that they saw.
+
+    Each node comes with its program and its edges, oldest first.
+    """
+    found: dict[tuple[object, object], list[Read]] = {}
+    for node, program, edges in nodes:
+        for register, view in node.view_reads.items():
+            if view in views and (isinstance(node, Trace) or register in node.retention.connected):
+                source = register
+                while source in node.view_reads:
+                    source = program.producers[source].operands[0]
+                found.setdefault((view, edges.get(source) or (node, source)), []).append((node, register))
+    return found

@@ -1,0 +1,63 @@
+"""Counts what the engine does, since tests assert counts and never times."""
+
+import dataclasses
+import os
+import subprocess
+import sys
+import textwrap
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import hotloop as hl
+from hotloop.runtime.trace import THREAD
+
+
+@contextmanager
+def counted():
+    """Gives an object that, after the block, has the change in each of `hl.stats()`, and the observed `runs`."""
+    hl.sync()
+    change, before = SimpleNamespace(runs=[]), hl.stats()
+    # Holding a run's entries would keep its values from being overwritten by the next.
+    THREAD.trace.settings.observer = lambda run: change.runs.append(dataclasses.replace(run, entries=[]))
+    try:
+        yield change
+        hl.sync()
+    finally:
+        THREAD.trace.settings.observer = None
+        hl.sync()
+    for name, value in dataclasses.asdict(hl.stats()).items():
+        setattr(change, name, value - getattr(before, name))
+
+
+def kernel_calls(change):
+    """The kernels that the compiled flushes called, in order."""
+    return [step.kernel for run in change.runs if run.plan for launch in run.plan.launches for step in launch.steps]
+
+
+def assert_steady(change):
+    assert (change.kernels_compiled, change.kernels_loaded, change.plans_built, change.reference_launches) == (
+        0,
+        0,
+        0,
+        0,
+    )
+    assert change.native_launches > 0
+
+
+def start_python(source, **environment):
+    """Run a program in a process of its own, which can import the tests' helpers."""
+    paths = os.pathsep.join([str(Path(__file__).parent), str(Path(hl.__file__).parents[1])])
+    program = "import numpy as np\nimport hotloop as hl\n" + textwrap.dedent(source)
+    environment = {**os.environ, "PYTHONPATH": paths, **{name: str(value) for name, value in environment.items()}}
+    return subprocess.Popen([sys.executable, "-c", program], env=environment, stdout=subprocess.PIPE, text=True)
+
+
+def output_of(process):
+    output, _ = process.communicate(timeout=300)
+    assert process.returncode == 0
+    return output.split()
+
+
+def run_python(source, **environment):
+    return output_of(start_python(source, **environment))

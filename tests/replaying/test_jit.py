@@ -1,0 +1,192 @@
+"""`jit` skips a function's Python, and never goes stale."""
+
+import sys
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+from counting import assert_steady, counted, kernel_calls
+from models import normal
+
+import hotloop as hl
+import hotloop.nn.functional as F
+from hotloop import nn, optim
+
+SCALE = 2.0
+
+
+def scaled(x):
+    return x * SCALE
+
+
+def test_the_python_runs_once_per_signature(tier):
+    calls = []
+
+    @hl.jit
+    def double(x, offset=0.0):
+        calls.append(x.shape)
+        return {"y": x * 2 + offset, "size": x.size}
+
+    for size in (2, 3, 2, 3, 2):
+        x = normal(size, seed=len(calls))
+        result = double(x)
+        assert (result["y"].tolist(), result["size"]) == ((x.numpy() * 2).tolist(), size)
+    assert calls == [(2,), (3,)]
+    assert double(hl.ones(2), offset=1.0)["y"].tolist() == [3, 3]
+
+
+def test_numbers_are_compared_by_type_and_bits(tier):
+    times = hl.jit(lambda x, factor: x * factor)
+    assert [times(hl.ones(1, dtype=hl.int32), n).dtype for n in (1, True, 1.0)] == [hl.int32, hl.int32, hl.float32]
+    assert [(1 / times(hl.ones(()), zero)).item() for zero in (0.0, -0.0)] == [np.inf, -np.inf]
+
+
+def test_captured_state_is_never_stale(tier, monkeypatch):
+    @dataclass
+    class Settings:
+        power: int = 1
+
+    shift, settings, table, tensors = 0.0, Settings(), np.zeros(1, np.float32), [hl.zeros(1)]
+    f = hl.jit(lambda x: scaled(x) ** settings.power + shift + table + tensors[0])
+
+    def result():
+        return {f(hl.ones(1)).item() for _ in range(3)}
+
+    assert result() == {2}
+    shift = 10.0
+    assert result() == {12}
+    monkeypatch.setattr(sys.modules[__name__], "SCALE", 3.0)
+    assert result() == {13}
+    settings.power = 2
+    assert result() == {19}
+    table += 100
+    assert result() == {119}
+    tensors[0] += 1000
+    assert result() == {1119}
+    tensors[0] = hl.ones(1)
+    assert result() == {120}
+
+
+def test_tensors_that_shared_a_value_when_recorded_may_part(tier):
+    first = hl.asarray([1.0])
+    second, subtract = first.copy(), hl.jit(lambda a, b: a - 2 * b)
+    assert [subtract(first, x).item() for x in (first, second, hl.asarray([5.0]))] == [-1, -1, -9]
+
+
+def test_a_tensor_that_cannot_be_seen_is_not_frozen(tier):
+    source = iter([hl.asarray([float(n)]) for n in range(4)])
+    add_next = hl.jit(lambda x: x + next(source))
+    assert [add_next(hl.ones(1)).item() for _ in range(4)] == [1, 2, 3, 4]
+
+
+class Network(nn.Module):
+    def __init__(self):
+        self.layers = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Dropout(0.3), nn.Linear(8, 1))
+        self.register_buffer("seen", hl.zeros(()))
+
+    def forward(self, x):
+        self.seen += x.shape[0]
+        return self.layers(x)
+
+
+@pytest.mark.parametrize("reads", [False, True])
+def test_training_through_it_is_training_without_it(reads):
+    def losses(wrap):
+        hl.random.seed(5)
+        model, data, found = Network(), normal(80, 4), []
+        forward, optimizer = wrap(model), optim.AdamW(model.parameters(), lr=0.1)
+        for step in range(12):
+            model.train(step % 4 != 3)
+            loss = (forward(data[6 * step : 6 * step + 6]) ** 2).mean()
+            if reads:
+                loss.item()
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            found.append(loss.item())
+        return [*found, model.seen.item()]
+
+    np.testing.assert_allclose(losses(hl.jit), losses(lambda model: model), rtol=1e-4)
+
+
+def test_the_backward_pass_reuses_the_forward_values():
+    weight = normal(5).requires_grad_()
+    f = hl.jit(lambda x: hl.exp(hl.tanh(x * weight)).sum())
+    with hl.mode("compile"):
+        for _ in range(3):
+            loss = f(normal(5))
+            loss.item()
+            weight.grad = None
+            with counted() as change:
+                loss.backward()
+    assert_steady(change)
+    assert not any("exp" in str(kernel) or "tanh" in str(kernel) for kernel in kernel_calls(change))
+    x = normal(5).numpy()
+    np.testing.assert_allclose(weight.grad, np.exp(np.tanh(x * x)) * (1 - np.tanh(x * x) ** 2) * x, rtol=1e-5)
+
+
+def test_it_composes_with_grad_and_with_itself(tier):
+    cube = hl.jit(lambda x: (x**3).sum())
+    for f in (hl.jit(hl.grad(cube)), hl.grad(cube)):
+        assert [f(hl.asarray([float(n)])).item() for n in (1, 2, 3)] == [3, 12, 27]
+
+
+def test_a_method_can_be_decorated(tier):
+    class Scale(nn.Module):
+        def __init__(self, factor):
+            self.factor = nn.Parameter(hl.asarray(factor))
+
+        @hl.jit
+        def forward(self, x):
+            return x * self.factor
+
+    assert [Scale(factor)(hl.asarray(3.0)).item() for factor in (4.0, 4.0, 7.0)] == [12, 12, 21]
+
+
+def test_each_call_draws_afresh(tier):
+    drop = hl.jit(lambda x: F.dropout(x))
+    assert len({drop(hl.ones(128)).numpy().tobytes() for _ in range(6)}) == 6
+
+
+def test_writes_reach_arguments_and_the_bases_of_views(tier):
+    @hl.jit
+    def bump(x):
+        x[0] += 1
+
+    x = hl.zeros((3, 2))
+    for row in (0, 1, 1, 2, 1):
+        bump(x[row])
+    assert x.tolist() == [[1, 0], [3, 0], [1, 0]]
+
+
+def test_writing_what_a_view_argument_sees_is_refused(tier):
+    @hl.jit
+    def bump(x, part):
+        x += 1
+        return part * 1
+
+    x = hl.zeros(2)
+    with pytest.raises(RuntimeError, match="a view argument also sees"):
+        bump(x, x[:1])
+    assert x.tolist() == [0, 0]
+
+
+def test_indices_are_checked_on_every_call(tier):
+    look_up = hl.jit(lambda rows: hl.arange(3)[rows])
+    assert [look_up(hl.asarray([row])).item() for row in (0, 2)] == [0, 2]
+    with pytest.raises(IndexError):
+        look_up(hl.asarray([3])).item()
+
+
+@pytest.mark.parametrize(
+    "read", [lambda x: x.item(), lambda x: bool(x * 2 > 0), lambda x: hl.sync(), lambda x: print(x)]
+)
+def test_reading_inside_raises(tier, read):
+    with pytest.raises(RuntimeError, match=r"under hl\.jit cannot read"):
+        hl.jit(lambda x: (x + 1, read(x)))(hl.ones(1))
+    assert (hl.ones(1) + 1).item() == 2
+
+
+def test_backward_inside_raises():
+    with pytest.raises(RuntimeError, match=r"use hl\.grad"):
+        hl.jit(lambda x: (x * x).backward())(hl.ones(()).requires_grad_())

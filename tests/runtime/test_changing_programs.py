@@ -1,0 +1,205 @@
+"""Programs whose sizes, numbers, branches and loop counts change stay compiled."""
+
+import random
+
+import numpy as np
+import pytest
+from counting import assert_steady, counted, run_python
+from models import Classifier, Recursive, Solver, Transformer, labels, normal, trainer
+
+import hotloop as hl
+from hotloop import optim
+
+
+def test_after_twenty_steps_new_shapes_compile_nothing():
+    draw, step = random.Random(0).randint, trainer(Transformer())
+    for _ in range(20):
+        step(labels(draw(4, 8), draw(8, 64)))
+    with counted() as change:
+        for _ in range(40):
+            step(labels(draw(4, 8), draw(8, 64)))
+    assert_steady(change)
+    assert change.native_calls == 40
+
+
+def test_after_twenty_steps_reads_in_a_loop_of_any_length_compile_nothing():
+    draw, step = random.Random(0).randint, trainer(Solver())
+    for _ in range(20):
+        step(normal(4, 8), draw(4, 12))
+    with counted() as change:
+        for turns in (4, 25, 13, 60):
+            step(normal(4, 8), turns)
+    assert_steady(change)
+
+
+def test_a_learning_rate_schedule_compiles_nothing():
+    model = Classifier()
+    optimizer = optim.SGD(model.parameters(), lr=0.1, momentum=0.5)
+    step = trainer(model, optimizer)
+    for _ in range(5):
+        step(normal(6, 8), labels(6))
+    with counted() as change:
+        for rate in (0.5, 0, 1, 0.0, np.float32(0.25), 1e-9):
+            optimizer.param_groups[0]["lr"] = rate
+            step(normal(6, 8), labels(6))
+    assert_steady(change)
+
+
+def test_numbers_indices_and_offsets_compile_nothing():
+    table = np.arange(240, dtype=np.float32).reshape(20, 12)
+    x = hl.asarray(table)
+
+    def check(n):
+        result = x[n] * n + x[n : n + 3].sum(0) * (0.5 * n) - x[2, n % 8 : n % 8 + 4].max()
+        np.testing.assert_array_equal(result, table[n] * n + table[n : n + 3].sum(0) * (0.5 * n) - table[2, n % 8 + 3])
+
+    for n in (5, 6, 7):
+        check(n)
+    with counted() as change:
+        for n in range(17):
+            check(n)
+    assert_steady(change)
+
+
+def test_only_the_sizes_that_changed_are_widened():
+    with hl.mode("compile"), counted() as change:
+        for rows in (5, 7, 9):
+            assert hl.log1p(abs(normal(rows, 24))).max(axis=1).numpy().shape == (rows,)
+    (launch,) = change.runs[-1].plan.launches
+    assert change.plans_built == 2
+    assert launch.steps[0].kernel.columns == 24
+
+
+def test_sizes_that_were_equal_by_coincidence_may_part():
+    with hl.mode("compile"):
+        for rows, columns in ((3, 3), (5, 5), (7, 7), (4, 9), (9, 4), (6, 6)):
+            x = normal(rows, columns)
+            np.testing.assert_allclose((x.T * 2).reshape(-1)[1:], (x.numpy().T * 2).reshape(-1)[1:])
+
+
+def test_a_marked_axis_needs_only_the_first_plan():
+    step = trainer(Transformer(width=20, heads=2))
+    for _ in range(3):
+        step(hl.mark_dynamic(labels(3, 7), 1))
+    with counted() as change:
+        for length in (9, 20, 33):
+            step(labels(3, length))
+    assert_steady(change)
+
+
+def test_branches_stay_warm():
+    model = Classifier()
+    step = trainer(model)
+
+    def every_branch():
+        for training, frozen, batch in ((True, False, 6), (False, False, 6), (True, True, 6), (True, False, 1)):
+            model.train(training).layers[0].requires_grad_(not frozen)
+            step(normal(batch, 8), labels(batch))
+
+    for _ in range(6):
+        every_branch()
+    with counted() as change:
+        every_branch()
+    assert_steady(change)
+
+
+def test_accumulating_and_clipping_gradients_stays_compiled():
+    model = Classifier()
+    optimizer = optim.AdamW(model.parameters())
+
+    def step(micro_batches):
+        optimizer.zero_grad()
+        for _ in range(micro_batches):
+            model(normal(6, 8), labels(6)).backward()
+        hl.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.step()
+
+    for _ in range(5):
+        step(3)
+    with counted() as change:
+        step(3)
+        step(11)
+    assert_steady(change)
+
+
+def test_the_optimizer_compiles_after_traces_that_never_repeat():
+    shapes, step = random.Random(0), trainer(Recursive())
+    for _ in range(4):
+        step(normal(12, 8), shapes)
+    with counted() as change:
+        for _ in range(5):
+            step(normal(12, 8), shapes)
+    assert (change.native_calls, change.plans_built) == (5, 0)
+
+
+def test_memory_is_flat_over_traces_that_never_repeat():
+    early, late = run_python("""
+        import gc, random, sys
+        from models import Recursive, normal, trainer
+
+        shapes, step, peaks = random.Random(0), trainer(Recursive()), []
+        for _ in range(5):
+            blocks = []
+            for _ in range(1000):
+                step(normal(16, 8), shapes)
+                blocks.append(sys.getallocatedblocks())
+            peaks.append(max(blocks))
+        print(peaks[1], peaks[-1])
+    """)
+    assert int(late) < 1.05 * int(early)
+
+
+def test_a_loop_that_never_reads_runs_in_flat_memory_on_a_few_plans():
+    early, late, plans, error = run_python("""
+        import sys
+
+        def diffuse(u, steps):
+            blocks = 0
+            for _ in range(steps):
+                u[1:-1] += 0.25 * (u[:-2] - 2 * u[1:-1] + u[2:])
+                blocks = max(blocks, sys.getallocatedblocks()) if _ % 97 == 0 else blocks
+            return blocks
+
+        start = np.random.default_rng(0).random(301)
+        u = hl.asarray(start)
+        print(diffuse(u, 20_000), diffuse(u, 80_000), hl.stats().plans_built)
+        diffuse(start, 100_000)
+        print(abs(u.numpy() - start).max())
+    """)
+    assert int(late) < 1.05 * int(early)
+    assert int(plans) <= 3
+    assert float(error) == 0
+
+
+def test_inputs_that_only_the_trace_holds_are_bounded():
+    chunk, total = np.ones(1 << 22, np.float32), hl.zeros(())
+    hl.sync()
+    flushes = hl.stats().flushes
+    for _ in range(60):
+        total = total + hl.asarray(chunk)[0]
+    assert hl.stats().flushes - flushes >= 2
+    assert total.item() == 60
+
+
+@pytest.mark.parametrize("mode", ["auto", "compile"])
+def test_writing_one_position_of_a_cache_copies_none_of_the_rest(mode):
+    cache, expected = hl.zeros((2, 40, 16)), np.zeros((2, 40, 16), np.float32)
+    held, addresses = cache[:, :4], []
+
+    def decode(position):
+        expected[:, position] = new = normal(2, 16, seed=position)
+        cache[:, position] = new
+        assert cache[:, : position + 1].max().item() == expected.max()
+        addresses.append(cache.numpy().ctypes.data)
+
+    with hl.mode(mode):
+        for position in range(2, 8):
+            decode(position)
+        with counted() as change:
+            for position in range(8, 30):
+                decode(position)
+    assert_steady(change)
+    assert len(set(addresses[5:])) == 1
+    assert not any(step.is_copy for launch in change.runs[-1].plan.launches for step in launch.steps)
+    np.testing.assert_array_equal(held, expected[:, :4])
+    np.testing.assert_array_equal(cache, expected)
