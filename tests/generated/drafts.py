@@ -103,7 +103,7 @@ class Draft:
         return "(" + ", ".join(map(self.spell, shape)) + "," * (len(shape) == 1) + ")"
 
     def size(self):
-        constant = self.rng.choice([1, 2, 2, 3, 4, 4, 5, 8, 16, 17, 32, 48, 65])
+        constant = self.rng.choice([1, 1, 1, 2, 2, 3, 4, 4, 5, 8, 16, 17, 32, 48, 65])
         return self.rng.choice(self.symbols) if self.rng.random() < 0.65 else (constant,) * RUNS
 
     def fresh(self, shape):

@@ -335,7 +335,7 @@ def hook(draft):
 
 MOVES = {
     **{source: 1, unary: 5, binary: 6, outer: 1, cast: 2, reduction: 5, along_an_axis: 2, reshape: 3, cross: 1},
-    **{permute: 3, broadcast: 1, select: 3, stencil: 2, join: 2, matmul: 4, recurrence: 0.4, long_sum: 0.4},
+    **{permute: 3, broadcast: 1, select: 3, stencil: 2, join: 2, matmul: 4, recurrence: 0.8, long_sum: 0.8},
     **{gather: 2, write: 4, stop_gradient: 1, observe: 2.5, backward: 1, grad: 2, hook: 0.7},
     **{wide: 0.3, single: 1, related_sizes: 1},
 }

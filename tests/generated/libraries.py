@@ -204,6 +204,8 @@ class Oracle(_Library):
     def grad(self, output, inputs, seed=None, create_graph=False, retain_graph=True):
         found, wanted = {}, [x for x in inputs if x.requires_grad]
         if output.requires_grad and wanted:
+            # Whether PyTorch applies an intermediate's hook to its gradient depends on what else is asked for.
+            require(not any(x.parent is None and x.leaf is None and x.has_hook for x in wanted))
             targets = [x.target() for x in wanted]
             gradients = torch.autograd.grad(output.read(), targets, read(seed), True, create_graph, allow_unused=True)
             found = {x: g if g is None or create_graph else g.detach() for x, g in zip(wanted, gradients)}

@@ -70,6 +70,7 @@ class Model:
         self.root, self.parent = self, None
         self.passes_gradients, self.is_writable = True, True
         self.version = self.unseen_writes = 0
+        self.has_hook = False
         self._in_root = None
 
     @property
@@ -147,6 +148,7 @@ class Model:
 
     def register_hook(self, hook):
         require(self.parent is None)
+        self.has_hook = True
         self.target().register_hook(lambda gradient: None if gradient is None else hook(Model(gradient)).read())
 
     @property

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import hotloop as hl
+import hotloop.nn.functional as F
 from hotloop.autograd import grad
 
 
@@ -99,3 +100,9 @@ def test_slices_first_seen_on_other_shapes_join_their_gradients():
         matrix = hl.ones((rows, 9)).requires_grad_()
         sum(matrix[key].sum() for key in keys).backward()
     assert matrix.grad.tolist() == [[1, 1, 0, 0, 0, 0, 0, 1, 1]] * 6
+
+
+def test_bias_of_one_unit_used_in_a_loop_gets_every_gradient():
+    weight, bias = hl.ones((1, 3)).requires_grad_(), hl.zeros(1).requires_grad_()
+    sum(F.linear(hl.ones((4, 3)) * turn, weight, bias).sum() * turn for turn in range(6)).backward()
+    assert bias.grad.tolist() == [60]
