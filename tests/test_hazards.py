@@ -10,7 +10,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
-from tiers import assert_close, assert_same, leaf, threads
+from tiers import LARGE, assert_close, assert_same, leaf, threads
 
 import hotloop as hl
 import hotloop.nn.functional as F
@@ -27,7 +27,7 @@ def mode(request):
         yield request.param
 
 
-@pytest.fixture(params=[1, 50_001], ids=["small", "large"])
+@pytest.fixture(params=[1, LARGE], ids=["small", "large"])
 def copies(request, mode):
     """How many times a case's data is repeated. Many faults show only in vector or threaded code."""
     return request.param
