@@ -16,7 +16,7 @@ from hotloop.ir.differentiation import alias
 from hotloop.ir.dtypes import FROM_NUMPY, DType, as_dtype, float32, int64
 from hotloop.ir.graph import Op
 from hotloop.runtime.recorder import record, record_unary
-from hotloop.runtime.values import Leaf, Value, value_type
+from hotloop.runtime.values import Leaf, Value, new_value, value_type
 
 ShapeLike: TypeAlias = int | Sequence[int]
 _DEFAULTS = (None, None, None)
@@ -42,7 +42,7 @@ def as_shape(sizes: ShapeLike) -> tuple[int, ...]:
 
 def adopt(array: Array) -> Tensor:
     """A tensor on a C-contiguous array that nothing else will write."""
-    return wrap(Value(value_type(FROM_NUMPY.get(array.dtype) or as_dtype(array.dtype), array.shape), array))
+    return wrap(new_value(value_type(FROM_NUMPY.get(array.dtype) or as_dtype(array.dtype), array.shape), array))
 
 
 def value_of(x: Any) -> Value:
@@ -61,7 +61,7 @@ def _items(nested: Any) -> list[Any]:
 def asarray(obj: Any, /, *, dtype: DType | None = None, device: str | None = None, copy: bool | None = None) -> Tensor:
     """Data from NumPy is copied and keeps its dtype. Python numbers become float32, int64 or bool."""
     if obj.__class__ is np.ndarray and (dtype, device, copy) == _DEFAULTS and (found := FROM_NUMPY.get(obj.dtype)):
-        return wrap(Value(value_type(found, obj.shape), obj.copy()))
+        return wrap(new_value(value_type(found, obj.shape), obj.copy()))
     check_device(device)
     wanted = None if dtype is None else as_dtype(dtype)
     if copy is False and not (isinstance(obj, Tensor) and wanted in (None, obj.dtype)):
@@ -100,7 +100,7 @@ def rebuild(kind: type[Tensor], array: Array, requires_grad: bool) -> Tensor:
     """Undoes pickling."""
     value = value_of(asarray(array))
     tensor = object.__new__(kind)
-    tensor._value = Value(value.type.twin, value.data, Leaf()) if requires_grad else value
+    tensor._value = new_value(value.type.twin, value.data, Leaf()) if requires_grad else value
     return tensor
 
 

@@ -17,14 +17,14 @@ from hotloop.runtime.flush import flush
 from hotloop.runtime.recorder import record_binary, record_unary
 from hotloop.runtime.tape import TapeNode
 from hotloop.runtime.trace import THREAD
-from hotloop.runtime.values import Hook, Leaf, Value
+from hotloop.runtime.values import Hook, Leaf, Value, new_value
 from hotloop.runtime.view_reads import VIEW_HOOKS, ViewHooks
 
 
 def with_origin(value: Value, origin: Any) -> Value:
     """The same elements with another history, or with None, none."""
     is_recorded = value.data is None or THREAD.trace.is_replayed
-    fresh = record_unary(detach, value) if is_recorded else Value(value.type, value.data)
+    fresh = record_unary(detach, value) if is_recorded else new_value(value.type, value.data)
     fresh.type, fresh.origin = value.type.with_tracking(origin is not None), origin
     return fresh
 

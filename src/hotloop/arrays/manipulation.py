@@ -15,7 +15,8 @@ from hotloop.ir.elementwise import where
 from hotloop.ir.graph import Op
 from hotloop.ir.sizes import hints
 from hotloop.ir.types import Axes, broadcast_shapes, normalize_axes, normalize_axis
-from hotloop.runtime.recorder import record, record_unary
+from hotloop.runtime.recorder import record
+from hotloop.runtime.values import Value
 
 
 def _tensor(x: Tensor) -> Tensor:
@@ -29,7 +30,7 @@ def reshape(x: Tensor, /, shape: ShapeLike, *, copy: bool | None = None) -> Tens
         return x._view(step)
     if copy is False:
         raise ValueError(f"reshape: shape {sizes} takes a copy of this view, and copy=False forbids one")
-    return wrap(record_unary(movement.reshape, value_of(x), (), sizes))
+    return wrap(record(movement.reshape, (value_of(x), sizes)))
 
 
 def permute_dims(x: Tensor, /, axes: Sequence[int]) -> Tensor:
@@ -137,5 +138,6 @@ def triu(x: Tensor, /, *, k: int = 0) -> Tensor:
 def mark_dynamic(x: Tensor, axis: int) -> Tensor:
     """Say that an axis will vary, so that the first plan already takes its length at run time. Returns `x`."""
     axis, root = normalize_axis(axis, x.ndim), x._root()
+    Value.any_marked = True
     root.marks = getattr(root, "marks", frozenset()) | {(axis if root is x._value else None, x.shape[axis])}
     return x

@@ -18,9 +18,9 @@ from hotloop.ir.dtypes import DType
 from hotloop.ir.graph import Op
 from hotloop.ir.types import Axes
 from hotloop.runtime.flush import READ_IN_JIT, compute
-from hotloop.runtime.recorder import record, record_binary, record_unary, register_of
+from hotloop.runtime.recorder import record, record_binary, record_unary, record_view, register_of
 from hotloop.runtime.trace import THREAD
-from hotloop.runtime.values import Leaf, Origin, Value
+from hotloop.runtime.values import Leaf, Origin, Value, new_value
 
 if TYPE_CHECKING:
     from hotloop.arrays.gradients import HookHandle
@@ -109,14 +109,10 @@ class Tensor:
         raise TypeError("make a tensor with hl.asarray, hl.zeros and the like")
 
     def _read(self) -> Value:
-        step, gate = self._step, self._gate
-        source = self._base._value or self._base._read_once()
-        trace = THREAD.trace
-        value = record_unary(step.op, source, step.attributes, step.sizes)
+        gate = self._gate
         if gate is True:
-            if value.type.tracked:
-                trace.view_reads[value.register] = self._number
-            return value
+            return record_view(self._step, self._base._value or self._base._read_once(), self._number)
+        value = record_view(self._step, self._base._value or self._base._read_once(), None)
         if value.type.tracked:
             value = record_unary(detach, value)
         if gate is not False:
@@ -138,7 +134,7 @@ class Tensor:
         if self._value is None:
             gradients.replace(self, conversion.adopt(data))
         else:
-            self._value = Value(self._value.type, data, self._value.origin)
+            self._value = new_value(self._value.type, data, self._value.origin)
 
     def _view(self, step: ViewStep) -> Tensor:
         view = _new(Tensor)
@@ -209,19 +205,16 @@ class Tensor:
 
     def __getitem__(self, key: Any) -> Tensor:
         # The memo holds only basic indices. Slices can't be hashed, and True and 1.0 must not pass for 1.
-        parts: list[Any] = [self._step if self._value is None else self._value.type]
+        parts: tuple[Any, ...] = (self._step if self._value is None else self._value.type,)
         for part in key if key.__class__ is tuple else (key,):
             if part.__class__ is slice:
-                parts.append(part.indices(ANY_LENGTH))
+                parts += part.indices(ANY_LENGTH)
             elif part.__class__ is int or part is None or part is ...:
-                parts.append(part)
+                parts += (None, part, None)
             else:
                 return indexing.select(self, key)
-        try:
-            return self._view(STEPS[tuple(parts)])
-        except KeyError:
-            pass
-        return indexing.select(self, key)
+        step = STEPS.get(parts)
+        return indexing.select(self, key) if step is None else self._view(step)
 
     def __setitem__(self, key: Any, values: Any) -> None:
         indexing.assign(self, key, values)

@@ -70,8 +70,11 @@ def permute_step(layout: Layout, axes: tuple[int, ...]) -> ViewStep:
 
 
 def broadcast_step(layout: Layout, shape: tuple[int, ...]) -> ViewStep:
-    _check(movement.broadcast_to, layout, (), shape)
-    return ViewStep(movement.broadcast_to, (), shape, _strided(layout).broadcast(shape))
+    key = (movement.broadcast_to, layout, shape)
+    if key not in STEPS:
+        _check(movement.broadcast_to, layout, (), shape)
+        return remember(STEPS, key, ViewStep(movement.broadcast_to, (), shape, _strided(layout).broadcast(shape)))
+    return STEPS[key]  # type: ignore[no-any-return]
 
 
 def reshape_step(layout: Layout, shape: tuple[int, ...]) -> tuple[tuple[int, ...], ViewStep | None]:
@@ -91,7 +94,10 @@ def reshape_step(layout: Layout, shape: tuple[int, ...]) -> tuple[tuple[int, ...
 
 def slice_step(layout: Layout, parts: Sequence[Any]) -> ViewStep:
     """Each part is an int, None, an ellipsis, or a slice."""
-    key = (layout, *[part.indices(ANY_LENGTH) if isinstance(part, slice) else part for part in parts])
+    key = (
+        layout,
+        *[x for part in parts for x in (part.indices(ANY_LENGTH) if isinstance(part, slice) else (None, part, None))],
+    )
     if key in STEPS:
         return STEPS[key]  # type: ignore[no-any-return]
     shape = layout.shape

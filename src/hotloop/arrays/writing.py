@@ -25,7 +25,7 @@ def _in_base(view: Tensor, new: Value) -> Value:
     if step.op is movement.slice_ and step.sizes is not None:
         return record(movement.update_slice, (base._value or base._read(), new, step.sizes), step.attributes)
     if step.op is movement.reshape:
-        return record_unary(movement.reshape, new, (), base.shape)
+        return record(movement.reshape, (new, base.shape))
     if step.op is movement.permute_dims:
         return record_unary(movement.permute_dims, new, (movement.inverse_permutation(step.attributes[0]),))
     if step.op is detach:

@@ -15,7 +15,7 @@ from hotloop.runtime.flush import compute, flush
 from hotloop.runtime.ownership import held_by_exactly
 from hotloop.runtime.recorder import note_overwrite
 from hotloop.runtime.recording import Recording, begin_recording
-from hotloop.runtime.values import Leaf, Value, ValueType
+from hotloop.runtime.values import Leaf, Value, ValueType, new_value
 
 _PLAIN_RESULTS = (bool, int, float, str, bytes, np.generic)
 
@@ -48,7 +48,7 @@ class Replay(NamedTuple):
         results = []
         for register, type, is_leaf, leaf_of in self.results:
             results.append(
-                Value(type, None, None if not is_leaf else Leaf() if leaf_of is None else tensors[leaf_of]._leaf())
+                new_value(type, None, None if not is_leaf else Leaf() if leaf_of is None else tensors[leaf_of]._leaf())
             )
             results[-1].register = register
         pool = [*map(value_of, tensors), *self.constants, *results]
@@ -98,7 +98,7 @@ def record_call(call: Callable[[], Any], tensors: Sequence[Tensor]) -> tuple[Any
     """Make the call, leaving its ops pending. `tensors` are all that it is expected to read or write."""
     flush()
     # Tensors may share a value, and the recording has to tell them apart.
-    olds = [Value(value.type, compute(value), value.origin) for value in map(value_of, tensors)]
+    olds = [new_value(value.type, compute(value), value.origin) for value in map(value_of, tensors)]
     for tensor, old in zip(tensors, olds, strict=True):
         tensor._value = old
     outer, replay = begin_recording(), None

@@ -16,7 +16,7 @@ from hotloop.runtime.recorder import record_binary, record_unary, register_of
 from hotloop.runtime.tape import PythonNode, Segment, TapeNode
 from hotloop.runtime.trace import THREAD, Trace, set_grad_enabled
 from hotloop.runtime.tree import TREE, Program
-from hotloop.runtime.values import Hook, Leaf, Origin, Value
+from hotloop.runtime.values import Hook, Leaf, Origin, Value, new_value
 from hotloop.runtime.view_reads import VIEW_HOOKS, Read, reads_of
 
 MOST_DERIVATIONS = 64
@@ -24,8 +24,6 @@ MOST_DERIVATIONS = 64
 
 Target: TypeAlias = Value | Leaf | object
 """What a gradient is asked for: a value, a leaf, or the marker of a view."""
-
-_new = object.__new__
 
 
 def _derivation(segment: Segment | None, *request: Any) -> Derivation:
@@ -50,7 +48,7 @@ def _import(derivation: Derivation, segment: Segment, entries: list[Any]) -> Non
     entries += derivation.get_imports(segment.entries)
     for position, register in derivation.tracked_imports:
         saved, origin = entries[start + position], segment.edges.get(register, (segment, register))
-        entries[start + position] = Value(saved.type.with_tracking(True), saved.data, origin)
+        entries[start + position] = new_value(saved.type.with_tracking(True), saved.data, origin)
     segment.released = derivation.released
     for register in derivation.freed:
         segment.entries[register] = segment.entries[register].type
@@ -74,7 +72,7 @@ def _record(derivation: Derivation, cotangents: list[Value], segment: Segment | 
     types = entries if segment is None else segment.entries
     results = []
     for like, position, tracked in derivation.computed:
-        value, type = _new(Value), types[like].type
+        value, type = Value(), types[like].type
         value.register = register = first + position
         value.type = type if type.tracked is tracked else type.twin
         value.trace = trace

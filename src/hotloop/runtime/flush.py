@@ -16,7 +16,7 @@ from hotloop.runtime.ownership import held_by_exactly, holders
 from hotloop.runtime.tape import Retention, Segment
 from hotloop.runtime.trace import THREAD, Trace
 from hotloop.runtime.tree import TREE, Program, TreeNode, getter
-from hotloop.runtime.values import Value
+from hotloop.runtime.values import Value, new_value
 
 READ_IN_JIT = (
     "a function under hl.jit cannot read a tensor's elements, or do anything else that ends a trace (an optimizer "
@@ -76,7 +76,7 @@ def _publish(trace: Trace, ending: _Ending, segment: Segment | None, results: li
     entries = trace.entries
     if segment is not None:
         for register, position in ending.saved:
-            segment.entries[register] = Value(segment.entries[register], results[position])
+            segment.entries[register] = new_value(segment.entries[register], results[position])
         for register in ending.tracked:
             entries[register].origin = (segment, register)
     owner = None if is_own else trace

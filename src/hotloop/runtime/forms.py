@@ -42,6 +42,7 @@ class Form:
         self.roles = tuple(SIZES if isinstance(x, tuple) else NUMBER if x.plain.weak else TENSOR for x in operands)
         self.reads = (True,) * len(operands)
         """Operands of which only the shape is needed are false."""
+        self.read_positions = tuple(range(len(operands)))
         self._pullbacks: dict[tuple[Any, ...], Pullback | None] = {}
 
     @cached_property
@@ -116,7 +117,7 @@ def derived_form(op: Op, attributes: Attributes, types: Sequence[OperandType], t
         for x, read in zip(types, reads, strict=True)
     ]
     form, _ = infer(op, attributes, types, tracks)
-    form.reads = reads
+    form.reads, form.read_positions = reads, tuple(position for position, is_read in enumerate(reads) if is_read)
     return form
 
 

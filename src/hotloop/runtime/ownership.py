@@ -14,7 +14,7 @@ import numpy as np
 from hotloop.backends.interface import Buffer
 from hotloop.compiler.placement import ALIGNMENT
 from hotloop.ir.dtypes import bool_
-from hotloop.runtime.values import Value, value_type
+from hotloop.runtime.values import Value, new_value, value_type
 
 (_TUPLE_AND_ONE_MORE,) = map(getrefcount, tuple(_probe := [object()]))
 """The count of an item of a tuple that one other place refers to."""
@@ -46,7 +46,7 @@ def _shared(entries: list[Any], allowances: Iterable[tuple[int, int]], baselines
 
 
 def _measured_baselines() -> list[int]:
-    entries = [Value(value_type(bool_, ()), np.empty(1)[:])]
+    entries = [new_value(value_type(bool_, ()), np.empty(1)[:])]
     baselines = [16, 16, 16]
     for position in range(len(baselines)):
         while not _shared(entries, [(0, 0)], baselines):

@@ -1,12 +1,12 @@
 """The hot path: one memo look-up for the result's type, and one step through the trace tree.
 
-The entry points for one and two operands repeat `record` with its loops unrolled, which takes a third off their time.
+The entry points for the commonest kinds of op repeat `record` with its loops unrolled, which takes a third off their time.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from hotloop.ir.graph import Attributes, Op
 from hotloop.runtime.budget import after_op, note_input_bytes
@@ -17,7 +17,13 @@ from hotloop.runtime.trace import PINNED_BYTES_BUDGET, THREAD, Handle, Trace
 from hotloop.runtime.tree import TREE, Instruction
 from hotloop.runtime.values import NUMBER_TYPES, OperandType, Value
 
-_new = object.__new__
+
+class ViewOp(Protocol):
+    """An op with its arguments, which is the same object from step to step."""
+
+    op: Op
+    attributes: Attributes
+    sizes: tuple[int, ...] | None
 
 
 def add_input(trace: Trace, value: Value) -> int:
@@ -46,33 +52,52 @@ def _grow(trace: Trace, key: tuple[Any, ...]) -> None:
     trace.node = TREE.grow(trace.node, key, (Instruction(form, key[2:], first),), (first,))
 
 
-def record_unary(op: Op, x: Value, attributes: Attributes = (), sizes: tuple[int, ...] | None = None) -> Value:
-    """An op on one tensor, and perhaps a tuple of sizes after it."""
+def record_unary(op: Op, x: Value, attributes: Attributes = ()) -> Value:
     trace = THREAD.trace
+    result = Value()
     try:
-        form, type = trace.memo[op, x.type, attributes, sizes]
+        form, result.type = trace.memo[op, x.type, attributes]
     except KeyError:
-        types = (x.type,) if sizes is None else (x.type, sizes)
-        form, type = _infer_one(trace, (op, x.type, attributes, sizes), op, attributes, *types)
+        form, result.type = _infer_one(trace, (op, x.type, attributes), op, attributes, x.type)
+    source = x.register if x.trace is trace else trace.inputs.get(x) or add_input(trace, x)
+    result.register = register = len(trace.entries)
+    result.trace = trace
+    result.data = result.origin = None
+    trace.entries.append(result)
+    try:
+        trace.node = trace.node.children[form, register, source]
+    except KeyError:
+        _grow(trace, (form, register, source))
+    if register >= trace.limit:
+        after_op(trace, register)
+    return result
+
+
+def record_view(step: ViewOp, x: Value, view: int | None) -> Value:
+    """One read of a view. `view` is its number, if gradients pass through it."""
+    trace = THREAD.trace
+    result = Value()
+    try:
+        form, type = trace.memo[step, x.type]
+    except KeyError:
+        sizes = () if step.sizes is None else (step.sizes,)
+        form, type = _infer_one(trace, (step, x.type), step.op, step.attributes, x.type, *sizes)
     entries = trace.entries
     source = x.register if x.trace is trace else trace.inputs.get(x) or add_input(trace, x)
-    result = _new(Value)
-    key: tuple[Any, ...]
-    if sizes is None:
-        result.register = register = len(entries)
-        key = (form, register, source)
-    else:
-        entries.append(sizes)
-        result.register = register = len(entries)
-        key = (form, register, source, register - 1)
+    entries.append(step.sizes)
+    result.register = register = len(entries)
     result.type = type
     result.trace = trace
     result.data = result.origin = None
     entries.append(result)
+    if type.tracked:
+        trace.view_reads[register] = view
     try:
-        trace.node = trace.node.children[key]
+        trace.node = trace.node.children[form, register, source]
     except KeyError:
-        _grow(trace, key)
+        operands = (source,) if step.sizes is None else (source, register - 1)
+        instruction = Instruction(form, operands, register)
+        trace.node = TREE.grow(trace.node, (form, register, source), (instruction,), (register,))
     if register >= trace.limit:
         after_op(trace, register)
     return result
@@ -81,15 +106,14 @@ def record_unary(op: Op, x: Value, attributes: Attributes = (), sizes: tuple[int
 def record_binary(op: Op, x: Value, y: Value) -> Value:
     """An op without attributes on two tensors."""
     trace = THREAD.trace
+    result = Value()
     try:
-        form, type = trace.memo[op, x.type, y.type]
+        form, result.type = trace.memo[op, x.type, y.type]
     except KeyError:
-        form, type = _infer_one(trace, (op, x.type, y.type), op, (), x.type, y.type)
+        form, result.type = _infer_one(trace, (op, x.type, y.type), op, (), x.type, y.type)
     left = x.register if x.trace is trace else trace.inputs.get(x) or add_input(trace, x)
     right = y.register if y.trace is trace else trace.inputs.get(y) or add_input(trace, y)
-    result = _new(Value)
     result.register = register = len(trace.entries)
-    result.type = type
     result.trace = trace
     result.data = result.origin = None
     trace.entries.append(result)
@@ -97,6 +121,30 @@ def record_binary(op: Op, x: Value, y: Value) -> Value:
         trace.node = trace.node.children[form, register, left, right]
     except KeyError:
         _grow(trace, (form, register, left, right))
+    if register >= trace.limit:
+        after_op(trace, register)
+    return result
+
+
+def record_ternary(op: Op, x: Value, y: Value, z: Value) -> Value:
+    """An op without attributes on three tensors."""
+    trace = THREAD.trace
+    result = Value()
+    try:
+        form, result.type = trace.memo[op, x.type, y.type, z.type]
+    except KeyError:
+        form, result.type = _infer_one(trace, (op, x.type, y.type, z.type), op, (), x.type, y.type, z.type)
+    first = x.register if x.trace is trace else trace.inputs.get(x) or add_input(trace, x)
+    second = trace.inputs.get(y) or register_of(trace, y)
+    third = trace.inputs.get(z) or register_of(trace, z)
+    result.register = register = len(trace.entries)
+    result.trace = trace
+    result.data = result.origin = None
+    trace.entries.append(result)
+    try:
+        trace.node = trace.node.children[form, register, first, second, third]
+    except KeyError:
+        _grow(trace, (form, register, first, second, third))
     if register >= trace.limit:
         after_op(trace, register)
     return result
@@ -116,7 +164,7 @@ def record(op: Op, operands: Sequence[Any], attributes: Attributes = ()) -> Valu
             types.append(NUMBER_TYPES.get(x.__class__, x))
             steps.append(len(entries))
             entries.append(x)
-    result = _new(Value)
+    result = Value()
     try:
         steps[0], result.type = trace.memo[tuple(types)]
     except KeyError:

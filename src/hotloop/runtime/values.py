@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 from hotloop.backends.interface import Buffer
 from hotloop.ir.dtypes import DType, bool_, float64, int64
@@ -83,13 +83,25 @@ class Value:
     """
 
     __slots__ = ("data", "marks", "origin", "register", "trace", "type")
+    type: ValueType
+    data: Buffer
+    origin: Origin | None
+    trace: Trace | None
     register: int
     marks: frozenset[tuple[int | None, int]]
     """Set only by `mark_dynamic`: lengths that will vary, each with its axis unless it is a view's."""
 
-    def __init__(self, type: ValueType, data: Buffer, origin: Origin | None = None) -> None:
-        self.type, self.data, self.origin = type, data, origin
-        self.trace: Trace | None = None
+    any_marked: ClassVar[bool] = False
+
+
+def new_value(type: ValueType, data: Buffer, origin: Origin | None = None) -> Value:
+    """A value in no trace. The class has no `__init__`, which would double the recorder's cost of making one."""
+    value = Value()
+    value.type = type
+    value.data = data
+    value.origin = origin
+    value.trace = None
+    return value
 
 
 Hook: TypeAlias = Callable[[Value], Value]

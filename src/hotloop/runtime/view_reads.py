@@ -34,7 +34,7 @@ def reads_of(
         for register, view in node.view_reads.items():
             if view in views and (isinstance(node, Trace) or register in node.retention.connected):
                 source = register
-                while source in node.view_reads:
+                while node.view_reads.get(source) is not None:
                     source = program.producers[source].operands[0]
                 found.setdefault((view, edges.get(source) or (node, source)), []).append((node, register))
     return found

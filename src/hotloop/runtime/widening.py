@@ -12,7 +12,7 @@ from hotloop.ir.movement import offset_flags, slice_, update_slice
 from hotloop.ir.sizes import Shape, Size, Symbol
 from hotloop.runtime.forms import SIZES, TENSOR
 from hotloop.runtime.tree import Program
-from hotloop.runtime.values import OperandType
+from hotloop.runtime.values import OperandType, Value
 
 SizeKey: TypeAlias = tuple[OperandType, ...]
 """The types of a run's input tensors, then its tuples of sizes."""
@@ -73,7 +73,8 @@ class History:
 
     def add(self, key: SizeKey, entries: list[Any], program: Program) -> None:
         self.keys = [*(earlier for earlier in self.keys if earlier != key), key]
-        self._marks = self._marks or _marked_positions(key, entries, program)
+        if Value.any_marked and not self._marks:
+            self._marks = _marked_positions(key, entries, program)
 
     def shapes(self, program: Program) -> list[Shape]:
         """The parts of the latest key, with symbols for the sizes that vary."""

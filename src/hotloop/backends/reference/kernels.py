@@ -60,6 +60,11 @@ def _cumulative_sum(x: Array, *, axis: int) -> Any:
     return np.cumsum(x, axis, np.float64 if x.dtype.kind == "f" else x.dtype).astype(x.dtype)
 
 
+def _matrix_product(a: Array, b: Array) -> Any:
+    # For an outer product, `matmul` leaves BLAS for a slow loop.
+    return a * b if a.shape[-1] == 1 else a @ b
+
+
 def _sigmoid(x: Array) -> Any:
     decay = np.exp(-np.abs(x))
     return np.where(x < 0, decay, 1) / (1 + decay)
@@ -134,10 +139,8 @@ KERNELS: dict[Op, Callable[..., Any]] = {
     reductions.min_: np.minimum.reduce,
     reductions.cumulative_sum: _cumulative_sum,
     reductions.argsort: functools.partial(np.argsort, kind="stable"),
-    contraction.matrix_product: np.matmul,
+    contraction.matrix_product: _matrix_product,
     indexing.take_rows: lambda x, rows: x.take(rows, 0, mode="clip"),
     indexing.put_rows: _put_rows,
     indexing.fail_if: _fail_if,
 }
-
-TAKES_SIZES = (movement.reshape, movement.broadcast_to, movement.slice_, movement.update_slice)

@@ -1,66 +1,66 @@
-"""One op at fixed types, as a list of NumPy calls."""
+"""One op at fixed types, as a generated function that makes its NumPy calls."""
 
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from hotloop.backends.reference.kernels import KERNELS, TAKES_SIZES
+from hotloop.backends.reference.kernels import KERNELS, numpy_index
+from hotloop.ir import movement
 from hotloop.ir.graph import CONSTANT, IOTA, PARAMETER, SIZE, Attributes, Graph, Node, Op, reachable
 from hotloop.ir.sizes import Shape, hint, hints
 from hotloop.ir.types import Type
 
 
 def _kernel(node: Node) -> Callable[..., Any]:
-    dtype = node.dtype.numpy
-    if node.op is IOTA:
-        return lambda: np.arange(hint(node.type.size), dtype=dtype).reshape(hints(node.shape))
-    if node.op is PARAMETER:
-        return dtype.type
-    keywords = node.op.keywords(node.attributes)
+    """A function of the node's tensor operands alone."""
+    sizes, keywords = hints(node.sizes), node.op.keywords(node.attributes)
+    if node.op is movement.slice_:
+        return operator.itemgetter(numpy_index(sizes, **keywords))
+    if node.op is movement.reshape:
+        return operator.methodcaller("reshape", sizes)
+    if node.op is movement.permute_dims:
+        return operator.methodcaller("transpose", *node.attributes)
+    if node.op in (movement.broadcast_to, movement.update_slice):
+        return lambda *arrays: KERNELS[node.op](*arrays, sizes, **keywords)
     return functools.partial(KERNELS[node.op], **keywords) if keywords else KERNELS[node.op]
 
 
-class Program:
-    """Call it with the op's operands. Those that it doesn't read may be anything."""
+def _iota(type: Type) -> Any:
+    return np.arange(hint(type.size), dtype=type.dtype.numpy).reshape(hints(type.shape))
 
-    def __init__(self, op: Op, attributes: Attributes, types: Sequence[Type | Shape]) -> None:
-        graph = Graph()
-        operands = [graph.parameter(position, x) if isinstance(x, Type) else x for position, x in enumerate(types)]
-        results = [result.node for result in op.apply(graph, operands, attributes)]
-        nodes = reachable(results)
-        self._constants: list[Any] = []
-        slots: dict[Node | tuple[Node], int] = {}
-        for node in nodes:
-            if node.op is PARAMETER:
-                slots[node] = node.attributes[0]
-            elif node.op in (CONSTANT, SIZE):
-                slots[node] = len(types) + len(self._constants)
-                self._constants.append(node.dtype.numpy.type((node.attributes or node.sizes)[0]))
-            elif node.op in TAKES_SIZES:
-                slots[node,] = len(types) + len(self._constants)
-                self._constants.append(node.sizes)
 
-        last_reader = {operand: node for node in nodes for operand in node.operands if operand not in results}
-        self._steps: list[tuple[Callable[..., Any], list[int], list[int]]] = []
-        for node in nodes:
-            if node in slots and not (node.op is PARAMETER and node.type.weak):
-                continue
-            sources = [slots[x] for x in (*node.operands, node, (node,)) if x in slots]
-            dead = [slots[x] for x in node.operands if last_reader.get(x) is node]
-            slots[node] = len(types) + len(self._constants) + len(self._steps)
-            self._steps.append((_kernel(node), sources, dead))
-        self._results = [slots[node] for node in results]
+@functools.lru_cache(4096)
+def _compiled(source: str) -> Any:
+    return compile(source, "<reference op>", "exec")
 
-    def __call__(self, operands: list[Any]) -> list[Any]:
-        """Consumes `operands`."""
-        slots = operands
-        slots += self._constants
-        for kernel, sources, dead in self._steps:
-            slots.append(kernel(*[slots[source] for source in sources]))
-            for slot in dead:
-                slots[slot] = None
-        return [slots[slot] for slot in self._results]
+
+def reference_function(op: Op, attributes: Attributes, types: Sequence[Type | Shape]) -> Callable[..., list[Any]]:
+    """Takes a list of registers and the positions of the op's operands in it. Only those it needs are read."""
+    graph = Graph()
+    operands = [graph.parameter(position, x) if isinstance(x, Type) else x for position, x in enumerate(types)]
+    results = [result.node for result in op.apply(graph, operands, attributes)]
+    nodes = reachable(results)
+    names = {node: f"v{number}" for number, node in enumerate(nodes)}
+    last_reader = {operand: node for node in nodes for operand in node.operands if operand not in results}
+    namespace: dict[str, Any] = {}
+    lines = []
+    for node, name in names.items():
+        if node.op is PARAMETER:
+            namespace[f"k{name}"], read = node.dtype.numpy.type, f"registers[operands[{node.attributes[0]}]]"
+            lines.append(f"{name} = k{name}({read})" if node.type.weak else f"{name} = {read}")
+        elif node.op in (CONSTANT, SIZE):
+            namespace[f"k{name}"] = node.dtype.numpy.type((node.attributes or node.sizes)[0])
+            lines.append(f"{name} = k{name}")
+        else:
+            namespace[f"k{name}"] = functools.partial(_iota, node.type) if node.op is IOTA else _kernel(node)
+            lines.append(f"{name} = k{name}({', '.join(names[x] for x in node.operands)})")
+        # A long op, such as an optimizer's update, would otherwise keep all its intermediates to its end.
+        lines += [f"del {names[x]}" for x in dict.fromkeys(node.operands) if last_reader.get(x) is node and x.operands]
+    lines.append(f"return [{', '.join(names[node] for node in results)}]")
+    exec(_compiled("def run(registers, operands):\n    " + "\n    ".join(lines)), namespace)
+    return namespace.pop("run")  # type: ignore[no-any-return]

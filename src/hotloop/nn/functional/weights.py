@@ -14,7 +14,7 @@ from hotloop.ir.indexing import take_rows
 from hotloop.ir.movement import matrix_transpose, reshape
 from hotloop.ir.sizes import hints, must_equal, product
 from hotloop.ir.types import Type, same_shape
-from hotloop.runtime.recorder import record
+from hotloop.runtime.recorder import record, record_ternary
 
 
 def check_one_float_type(*operands: Type) -> None:
@@ -43,14 +43,13 @@ def _linear(x: Var, weight: Var, *bias: Var) -> Var:
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return wrap(
-        record(
-            _linear,
-            (value_of(input), value_of(weight))
-            if bias is None
-            else (value_of(input), value_of(weight), value_of(bias)),
+    if isinstance(input, Tensor) and isinstance(weight, Tensor) and isinstance(bias, Tensor):
+        return wrap(
+            record_ternary(
+                _linear, input._value or input._read(), weight._value or weight._read(), bias._value or bias._read()
+            )
         )
-    )
+    return wrap(record(_linear, [value_of(x) for x in (input, weight, bias) if x is not None]))
 
 
 def _embedding_type(weight: Type, indices: Type, *padding: Type) -> Type:
