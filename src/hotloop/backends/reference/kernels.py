@@ -14,10 +14,11 @@ from hotloop.ir import contraction, elementwise, indexing, movement, reductions
 from hotloop.ir.dtypes import DType
 from hotloop.ir.graph import Op
 from hotloop.ir.movement import NEW_AXIS, PICK, Index
-from hotloop.ir.types import Axes
+from hotloop.ir.types import Axes, normalize_axes
 
 Array: TypeAlias = NDArray[Any]
 
+_SHORT_SUM = 1024
 _add: Any = np.add
 _erf_of_objects = np.frompyfunc(math.erf, 1, 1)
 
@@ -51,8 +52,14 @@ def _put_rows(x: Array, rows: Array, values: Array, *, accumulate: bool) -> Arra
 
 
 def _sum(x: Array, *, axis: Axes, keepdims: bool) -> Any:
-    # Along an outer axis NumPy adds one element at a time, and a float32 total would stop growing.
-    wide: Any = np.float64 if x.dtype.kind == "f" else x.dtype
+    # Along an outer axis NumPy adds one element at a time, so errors would grow with the length. A float64 total hides
+    # that for narrower floats; float64 itself is laid out so that NumPy sums it pairwise.
+    if x.dtype == np.float64 and x.size > _SHORT_SUM:
+        axes = normalize_axes(axis, x.ndim)
+        rows = np.ascontiguousarray(np.moveaxis(x, axes, range(-len(axes), 0)))
+        total = rows.sum(tuple(range(-len(axes), 0)))
+        return np.expand_dims(total, axes) if keepdims else total
+    wide = np.float64 if x.dtype.kind == "f" else x.dtype
     return _add.reduce(x, axis, wide, keepdims=keepdims).astype(x.dtype)
 
 
