@@ -230,6 +230,21 @@ def related_sizes(draft):
     draft.let(rng.choice(BINARY).format(joined, rng.choice(others)))
 
 
+def regroup(draft):
+    """Reshapes whose sizes are equal products that share no factor, so no size can be told from the others."""
+    rng = draft.rng
+    left, right = draft.spell(draft.size()), draft.spell(draft.size())
+    m, n = rng.sample([1, 2, 3, 4], 2)
+    shapes = [f"({left} * {m}, {right} * {n})", f"({left} * {n}, {right} * {m})", f"({right} * {m}, {n}, {left})"]
+    kind = "leaf" if rng.random() < draft.leaf_share else "data"
+    x, y = [draft.let(f"xp.{kind}({len(draft.statements)}, {shape})") for shape in rng.sample(shapes, 2)]
+    draft.leaves += [x, y] * (kind == "leaf")
+    for _ in range(rng.randrange(3)):
+        _attempt(rng.choice([permute, unary, unary, along_an_axis]), draft)
+    target = rng.choice(shapes)
+    draft.let(rng.choice(BINARY).format(f"{x}.reshape({target})", f"{draft.usable[-1]}.reshape({target})"))
+
+
 def _indices(draft, shape, length):
     return f"xp.indices({len(draft.statements)}, {draft.spell_shape(shape)}, {draft.spell(length)})"
 
@@ -301,16 +316,10 @@ def _loss(draft):
     return " + ".join(terms)
 
 
-def _free_the_graph(draft):
-    draft.usable = list(draft.leaves)
-
-
 def backward(draft):
     retains, loss = draft.rng.random() < 0.5, draft.name()
     between = draft.rng.choice(["", "", f"xp.peek({loss})\n"])
     draft.emit(f"{loss} = {_loss(draft)}\n{between}xp.backward({loss}, retain_graph={retains})")
-    if not retains:
-        _free_the_graph(draft)
     if draft.weights and not draft.is_exact and draft.rng.random() < 0.5:
         name = draft.rng.choice(list(OPTIMIZERS))
         draft.emit(f"xp.step({name!r}, [{', '.join(draft.weights)}], 0.01 + 0.01 * i)")
@@ -321,15 +330,16 @@ def grad(draft):
     tracked = [name for name in draft.usable if draft.model(name).requires_grad]
     inputs = list(dict.fromkeys(rng.choice(rng.choice([tracked, draft.leaves])) for _ in range(rng.randint(1, 3))))
     names, creates = [draft.name() for _ in inputs], rng.random() < 0.7
+    retains = creates or rng.random() < 0.5
     output, seed = (output, draft.shaped(draft.shape(output))) if rng.random() < 0.4 else (_loss(draft), None)
-    call = f"xp.grad({output}, [{', '.join(inputs)}], {seed}, create_graph={creates}, retain_graph=True)"
-    draft.emit(f"[{', '.join(names)}] = {call}", is_pure=True)
+    call = f"xp.grad({output}, [{', '.join(inputs)}], {seed}, create_graph={creates}, retain_graph={retains})"
+    draft.emit(f"[{', '.join(names)}] = {call}", is_pure=retains)
     draft.usable += names
 
 
 def hook(draft):
     x = draft.pick(lambda name: draft.model(name).requires_grad and name not in draft.weights)
-    body = draft.rng.choice(["g * 2", "g * s", "(g.numpy(), g * -1)[1]"])
+    body = draft.rng.choice(["g * 2", "g * s", "g * g", "(g.numpy(), g * -1)[1]"])
     draft.emit(f"{x}.register_hook(lambda g: {body})")
 
 
@@ -337,8 +347,10 @@ MOVES = {
     **{source: 1, unary: 5, binary: 6, outer: 1, cast: 2, reduction: 5, along_an_axis: 2, reshape: 3, cross: 1},
     **{permute: 3, broadcast: 1, select: 3, stencil: 2, join: 2, matmul: 4, recurrence: 0.8, long_sum: 0.8},
     **{gather: 2, write: 4, stop_gradient: 1, observe: 2.5, backward: 1, grad: 2, hook: 0.7},
-    **{wide: 0.3, single: 1, related_sizes: 1},
+    **{wide: 0.3, single: 1, related_sizes: 1, regroup: 1.5},
 }
+
+GRADIENT_MOVES = (unary, binary, select, reshape, write, observe, grad, hook)
 
 
 def _attempt(move, draft):
@@ -349,8 +361,10 @@ def _attempt(move, draft):
 def _program(seed):
     draft = Draft(seed)
     rng = draft.rng
+    is_about_gradients = draft.leaf_share and rng.random() < 0.3
     # Each program favours some moves and lacks others, so that rare combinations come up often.
     weights = [weight * rng.choice([0, 1, 1, 4]) + 1e-9 for weight in MOVES.values()]
+    weights = [x + 8 * (is_about_gradients and move in GRADIENT_MOVES) for move, x in zip(MOVES, weights)]
     for move in rng.choices(list(MOVES), weights, k=rng.choice([5, 10, 15, 25])):
         _attempt(move if draft.usable else source, draft)
     operands = variables("\n".join(statement.partition(" = ")[2] for statement in draft.statements))
@@ -369,5 +383,5 @@ def generate(seed):
     for attempt in itertools.count():
         with contextlib.suppress(Unsuitable):
             program = _program(f"{seed}/{attempt}")
-            require(program.expected())
+            program.require_an_answer()
             return program

@@ -19,8 +19,8 @@ OPTIMIZERS = {
 class _Library:
     """An exact program has only small integers, which every dtype and every order of summation keeps exactly."""
 
-    def __init__(self, is_exact):
-        self.is_exact, self.run = is_exact, 0
+    def __init__(self, is_exact, noise=0):
+        self.is_exact, self.noise, self.run = is_exact, noise, 0
         self.shown, self.kept = [], []
         self._weights, self._optimizers = {}, {}
 
@@ -29,9 +29,10 @@ class _Library:
         random = np.random.default_rng([seed, self.run])
         if self.is_exact:
             return self.array(random.integers(-1, 2, shape).astype(np.float32 if seed % 5 else np.float64))
-        return self.array(random.uniform(-1, 1, shape))
+        return self.array(random.uniform(-1, 1, shape) + self.noise * random.uniform(-1, 1, shape))
 
     def indices(self, seed, shape, length):
+        require(np.prod(shape) <= MOST_ELEMENTS)
         return self.array(np.random.default_rng([seed, self.run]).integers(-length, length, shape))
 
     def weight(self, seed, shape):
@@ -199,16 +200,16 @@ class Oracle(_Library):
 
     def backward(self, loss, retain_graph):
         if loss.requires_grad:
-            loss.read().backward(retain_graph=True)
+            loss.read().backward(retain_graph=retain_graph)
 
-    def grad(self, output, inputs, seed=None, create_graph=False, retain_graph=True):
+    def grad(self, output, inputs, seed=None, **options):
         found, wanted = {}, [x for x in inputs if x.requires_grad]
         if output.requires_grad and wanted:
             # Whether PyTorch applies an intermediate's hook to its gradient depends on what else is asked for.
-            require(not any(x.parent is None and x.leaf is None and x.has_hook for x in wanted))
+            require(not any(x.leaf is None and x.has_hook for x in wanted))
             targets = [x.target() for x in wanted]
-            gradients = torch.autograd.grad(output.read(), targets, read(seed), True, create_graph, allow_unused=True)
-            found = {x: g if g is None or create_graph else g.detach() for x, g in zip(wanted, gradients)}
+            gradients = torch.autograd.grad(output.read(), targets, read(seed), allow_unused=True, **options)
+            found = {x: g if g is None or options["create_graph"] else g.detach() for x, g in zip(wanted, gradients)}
         return [self.zeros(x.shape) if found.get(x) is None else Model(found[x].clone()) for x in inputs]
 
     def step(self, name, weights, rate):

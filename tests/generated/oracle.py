@@ -67,10 +67,11 @@ class Model:
     def __init__(self, value, is_leaf=False):
         self.leaf = value.requires_grad_() if is_leaf else None
         self.value, self.shape = value, tuple(value.shape)
+        self.history = value
+        """The value before the writes that gradients don't see."""
         self.root, self.parent = self, None
         self.passes_gradients, self.is_writable = True, True
-        self.version = self.unseen_writes = 0
-        self.has_hook = False
+        self.version, self.has_hook, self.has_hooked_view = 0, False, False
         self._in_root = None
 
     @property
@@ -89,6 +90,7 @@ class Model:
         require(view.in_parent.size <= MOST_ELEMENTS)
         view._in_root, view.shape = rearrange(self.in_root), view.in_parent.shape
         view.root, view.parent, view.leaf, view.version = self.root, self, None, self.root.version
+        view.has_hook = False
         view.passes_gradients = self.passes_gradients and torch.is_grad_enabled()
         view.is_writable, view.reads = self.is_writable and view.in_parent.flags.writeable, {}
         return view
@@ -104,9 +106,9 @@ class Model:
 
     def target(self):
         """What a gradient with respect to this tensor is asked of."""
-        if self.leaf is not None:
-            return self.leaf
-        require(self.version == self.root.version and not (self.parent is None and self.unseen_writes))
+        if self.parent is None:
+            return self.history
+        require(self.version == self.root.version)
         return self.read()
 
     def __getitem__(self, key):
@@ -119,7 +121,7 @@ class Model:
     def __setitem__(self, key, values):
         root, values = self.root, torch.as_tensor(read(values), dtype=torch.float64)
         is_seen = torch.is_grad_enabled() and self.passes_gradients
-        require(self.is_writable and not (is_seen and root.leaf is not None))
+        require(self.is_writable and not root.has_hooked_view and not (is_seen and root.leaf is not None))
         require(self.passes_gradients or not (values.requires_grad and torch.is_grad_enabled()))
         positions = np.array(self.in_root[_parts(key)])
         written, last = np.unique(positions.reshape(-1)[::-1], return_index=True)
@@ -127,8 +129,8 @@ class Model:
         new = root.value.reshape(-1).index_put((torch.from_numpy(written),), values).reshape(root.shape)
         if not is_seen:
             with torch.enable_grad():
-                new = _WithHistory.apply(new.detach(), root.value if root.leaf is None else root.leaf)
-        root.value, root.unseen_writes = new, 0 if is_seen else root.unseen_writes + 1
+                new = _WithHistory.apply(new.detach(), root.history)
+        root.value, root.history = new, new if is_seen else root.history
         root.version += 1
 
     def reshape(self, shape):
@@ -147,9 +149,12 @@ class Model:
         return self.read().detach().numpy().copy()
 
     def register_hook(self, hook):
-        require(self.parent is None)
         self.has_hook = True
-        self.target().register_hook(lambda gradient: None if gradient is None else hook(Model(gradient)).read())
+        self.root.has_hooked_view |= self.parent is not None
+        require(self.parent is None or self.root.value is self.root.history)
+        (self.history if self.parent is None else self.read()).register_hook(
+            lambda gradient: None if gradient is None else hook(Model(gradient)).read()
+        )
 
     @property
     def grad(self):

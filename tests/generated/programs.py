@@ -13,6 +13,7 @@ import hotloop as hl
 ARGUMENTS = ("a", "b", "c", "i", "j", "s", "t")
 """Three sizes, two offsets and two Python floats."""
 LARGEST_RESULT = 1 << 18
+NOISE = 1e-14
 TOLERANCE = 1e-10
 """Relative to the largest result, since a small one may be the difference of large ones."""
 
@@ -42,8 +43,13 @@ class Program(NamedTuple):
         exec(self.function(), namespace)
         return namespace["program"]
 
-    def expected(self):
-        return expected_results(self._compiled(), self.runs, self.is_exact)
+    def require_an_answer(self):
+        """On the oracle alone: a chaotic program, which rounding would throw off, can't judge anything."""
+        expected = expected_results(self._compiled(), self.runs, self.is_exact)
+        require(expected)
+        if not self.is_exact:
+            shaken, allowed = _results(Oracle(False, NOISE), self._compiled(), self.runs), _allowed_error(expected)
+            require(all((np.abs(x - y) <= allowed).all() for x, y in zip(shaken, expected)))
 
     def check(self):
         check(self._compiled(), self.runs, self.mode, self.is_exact)
@@ -65,11 +71,15 @@ def expected_results(function, runs, is_exact):
     return results
 
 
+def _allowed_error(expected):
+    return TOLERANCE * max([np.abs(x).max(initial=1) for x in expected], default=1)
+
+
 def check(function, runs, mode, is_exact):
     expected = expected_results(function, runs, is_exact)
     with hl.mode(mode):
         actual = _results(Hotloop(is_exact), function, runs)
-    allowed = 0 if is_exact else TOLERANCE * max([np.abs(x).max(initial=1) for x in expected], default=1)
+    allowed = 0 if is_exact else _allowed_error(expected)
     for n, (x, y) in enumerate(zip(actual, expected, strict=True)):
         assert x.shape == y.shape, f"result {n} has shape {x.shape}, not {y.shape}"
         assert (np.abs(x - y) <= allowed).all(), f"result {n} is off by {np.abs(x - y).max()}:\n{x}\nis not\n{y}"
@@ -78,7 +88,7 @@ def check(function, runs, mode, is_exact):
 def failure(program):
     """The type of the error that a suitable program fails with, or None."""
     try:
-        program.expected()
+        program.require_an_answer()
     except Exception:
         return None
     try:

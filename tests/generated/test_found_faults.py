@@ -106,3 +106,31 @@ def test_bias_of_one_unit_used_in_a_loop_gets_every_gradient():
     weight, bias = hl.ones((1, 3)).requires_grad_(), hl.zeros(1).requires_grad_()
     sum(F.linear(hl.ones((4, 3)) * turn, weight, bias).sum() * turn for turn in range(6)).backward()
     assert bias.grad.tolist() == [60]
+
+
+def test_hook_on_a_written_view_runs_once(x, maybe_sync):
+    view = (x + 1)[:2]
+    view *= 2
+    maybe_sync()
+    view.register_hook(lambda g: g * 10)
+    view.sum().backward()
+    assert x.grad.tolist() == [20, 20, 0]
+
+
+def test_hook_on_a_view_ignores_uses_after_its_base_is_written(x, maybe_sync):
+    base = x + 1
+    view = base[:2]
+    view.register_hook(lambda g: g * 10)
+    earlier = view.sum()
+    maybe_sync()
+    base *= 2
+    (earlier + view.sum()).backward()
+    assert x.grad.tolist() == [12, 12, 0]
+
+
+def test_hook_on_a_view_whose_first_use_was_freed(x):
+    view = (x + 1)[:2]
+    (view * view).sum().backward()
+    view.register_hook(lambda g: g * 10)
+    (view * view).sum().backward()
+    assert x.grad.tolist() == [44, 66, 0]

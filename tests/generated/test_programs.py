@@ -6,7 +6,7 @@ import pytest
 from generated.generator import generate
 from generated.programs import shrink
 
-SEEDS = range(*map(int, os.environ.get("HOTLOOP_TEST_PROGRAMS", "60").split(":")))
+SEEDS = range(*map(int, os.environ.get("HOTLOOP_TEST_PROGRAMS", "100").split(":")))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
