@@ -18,7 +18,7 @@ from hotloop.runtime.recorder import record_binary, record_unary
 from hotloop.runtime.tape import TapeNode
 from hotloop.runtime.trace import THREAD
 from hotloop.runtime.values import Hook, Leaf, Value, new_value
-from hotloop.runtime.view_reads import VIEW_HOOKS, ViewHooks
+from hotloop.runtime.view_reads import VIEW_HOOKS, ViewHooks, name_of
 
 
 def with_origin(value: Value, origin: Any) -> Value:
@@ -168,10 +168,11 @@ def _hooks_of(tensor: Tensor) -> list[Hook]:
         return leaf.hooks
     if tensor._value is None and tensor._gate is True:
         # The hooks live as long as the history of the tensor that the view shows, as they would on that tensor.
-        hooks = VIEW_HOOKS.setdefault(tensor._number, ViewHooks())
+        number = tensor._number
         while tensor._value is None and tensor._gate is True:
             tensor = tensor._base
         origin = origin_of(tensor._value or _tracked_read(tensor))
+        hooks = VIEW_HOOKS.setdefault((number, name_of(origin)), ViewHooks())
         (origin.view_hooks if isinstance(origin, Leaf) else origin[0].view_hooks).append(hooks)
         return hooks
     value = tensor._value or _tracked_read(tensor)

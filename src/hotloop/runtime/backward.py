@@ -149,6 +149,7 @@ class _Pass:
         """The targets that are a node's own registers."""
         self.view_stops: dict[TapeNode | Trace, dict[int, tuple[Read, list[Hook]]]] = {}
         """For a read of a view: the view's first read, where all its cotangents meet, and its hooks."""
+        self.hooked_views = {view for (view, _), hooks in VIEW_HOOKS.items() if hooks} if VIEW_HOOKS else set()
         self.withheld: dict[Read, Value] = {}
 
     def leads_to_target(self, origin: Origin | None) -> bool:
@@ -166,14 +167,14 @@ class _Pass:
             if isinstance(target, Value):
                 node, register = (trace, target.register) if is_inside(target, trace) else target.origin  # type: ignore[misc]
                 self.inner.setdefault(node, {}).setdefault(register, []).append(target)
-        views = {target for target in targets if isinstance(target, int)}.union(VIEW_HOOKS)
+        views = {target for target in targets if isinstance(target, int)}.union(self.hooked_views)
         if views:
             segments = [(node, node.retention.program, node.edges) for node in nodes if isinstance(node, Segment)]
             groups = reads_of(views, [*segments, *([(trace, TREE.program(trace.node), edges)] if edges else [])])
             latest = {view: reads for (view, _), reads in groups.items()}
-            for (view, _), reads in groups.items():
+            for (view, base), reads in groups.items():
                 for reader, register in reads:
-                    self.view_stops.setdefault(reader, {})[register] = reads[0], list(VIEW_HOOKS.get(view, ()))
+                    self.view_stops.setdefault(reader, {})[register] = reads[0], list(VIEW_HOOKS.get((view, base), ()))
                     if view in targets and reads is latest[view]:
                         self.inner.setdefault(reader, {}).setdefault(register, []).append(view)
         if self.targets is None:
@@ -266,8 +267,8 @@ class _Pass:
 
     def run(self, roots: Sequence[Value], seeds: Sequence[Value | None]) -> None:
         # A hook may read a value, which would end the trace in the middle of its own backward pass.
-        has_view_hooks = bool(VIEW_HOOKS) and any(VIEW_HOOKS.values())
-        if THREAD.trace.hooks or (has_view_hooks and any(map(VIEW_HOOKS.get, THREAD.trace.view_reads.values()))):
+        hooked = self.hooked_views
+        if THREAD.trace.hooks or (hooked and not hooked.isdisjoint(THREAD.trace.view_reads.values())):
             flush()
         trace = THREAD.trace
         inside, inside_seeds = [], []
@@ -283,7 +284,7 @@ class _Pass:
         edges = {}
         for register in TREE.program(trace.node).boundaries if inside else ():
             edges[register] = trace.entries[register].origin
-        if self.targets is not None or has_view_hooks:
+        if self.targets is not None or hooked:
             self.find_stops(trace, edges, itertools.chain(edges.values(), [root.origin for root, _ in outside]))
         if inside:
             self.through(trace, edges, tuple(inside), inside_seeds)

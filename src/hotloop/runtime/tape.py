@@ -70,7 +70,6 @@ class Retention:
                     self.instructions.append(instruction)
                     reached.update(itertools.compress(operands, form.tracked))
         self.instructions.reverse()
-        self.connected = connected
         self.saved = sorted(self.saved_for(self.instructions))
         replayed = [
             x for instruction in self.instructions for r in _backward_reads(instruction) for x in self.replays(r)

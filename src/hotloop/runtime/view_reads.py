@@ -6,10 +6,10 @@ import weakref
 from collections.abc import Container, Iterable
 from typing import TypeAlias
 
-from hotloop.runtime.tape import Segment
+from hotloop.runtime.tape import Segment, TapeNode
 from hotloop.runtime.trace import Trace
 from hotloop.runtime.tree import Program
-from hotloop.runtime.values import Hook, Origin
+from hotloop.runtime.values import Hook, Leaf, Origin
 
 Read: TypeAlias = tuple[Trace | Segment, int]
 
@@ -18,23 +18,28 @@ class ViewHooks(list[Hook]):
     """A list that can be weakly referred to."""
 
 
-VIEW_HOOKS: weakref.WeakValueDictionary[object, ViewHooks] = weakref.WeakValueDictionary()
-"""By the view's number."""
+VIEW_HOOKS: weakref.WeakValueDictionary[tuple[object, object], ViewHooks] = weakref.WeakValueDictionary()
+"""By the view's number and the name of its base's origin, since a write to the base starts a new history."""
+
+
+def name_of(origin: Leaf | tuple[TapeNode | Trace, int]) -> object:
+    """Identifies an origin without keeping it alive."""
+    return id(origin) if isinstance(origin, Leaf) else (id(origin[0]), origin[1])
 
 
 def reads_of(
     views: Container[object], nodes: Iterable[tuple[Trace | Segment, Program, dict[int, Origin | None]]]
 ) -> dict[tuple[object, object], list[Read]]:
-    """The reads that a gradient can pass through, in order, by view and by the value of its base that they saw.
+    """The reads that a gradient can pass through, in order, by view and by the name of the origin of the base that they saw.
 
     Each node comes with its program and its edges, oldest first.
     """
     found: dict[tuple[object, object], list[Read]] = {}
     for node, program, edges in nodes:
         for register, view in node.view_reads.items():
-            if view in views and (isinstance(node, Trace) or register in node.retention.connected):
+            if view in views and (isinstance(node, Trace) or register in node.entries):
                 source = register
                 while node.view_reads.get(source) is not None:
                     source = program.producers[source].operands[0]
-                found.setdefault((view, edges.get(source) or (node, source)), []).append((node, register))
+                found.setdefault((view, name_of(edges.get(source) or (node, source))), []).append((node, register))
     return found
