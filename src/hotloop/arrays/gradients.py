@@ -11,9 +11,10 @@ from hotloop.arrays.tensor import Tensor, wrap
 from hotloop.arrays.writing import Snapshot, origin_of, update, write
 from hotloop.ir.differentiation import detach
 from hotloop.ir.elementwise import add
-from hotloop.runtime.backward import Target, backward, is_inside
+from hotloop.runtime.backward import Target, backward
 from hotloop.runtime.control import enable_grad, no_grad
 from hotloop.runtime.flush import flush
+from hotloop.runtime.history import is_inside
 from hotloop.runtime.recorder import record_binary, record_unary
 from hotloop.runtime.tape import TapeNode
 from hotloop.runtime.trace import THREAD

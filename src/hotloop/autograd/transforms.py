@@ -11,8 +11,8 @@ from hotloop.arrays.creation import zeros_like
 from hotloop.arrays.gradients import differentiate, target_of, with_origin
 from hotloop.arrays.nesting import flatten, flatten_like, unflatten
 from hotloop.arrays.tensor import Tensor, wrap
-from hotloop.runtime.backward import depends_on_other_leaves
 from hotloop.runtime.control import enable_grad
+from hotloop.runtime.history import depends_on_other_leaves
 from hotloop.runtime.trace import is_grad_enabled
 from hotloop.runtime.values import Leaf
 

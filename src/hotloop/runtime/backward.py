@@ -9,131 +9,19 @@ from typing import Any, TypeAlias
 
 from hotloop.ir.differentiation import ones_like
 from hotloop.ir.elementwise import add
-from hotloop.runtime.derivation import Derivation, Request, depending_on
-from hotloop.runtime.events import call_site
+from hotloop.runtime.backward_step import derivation_for, record_derivation
+from hotloop.runtime.derivation import depending_on
 from hotloop.runtime.flush import compute, flush
-from hotloop.runtime.recorder import record_binary, record_unary, register_of
+from hotloop.runtime.history import is_inside, older_nodes
+from hotloop.runtime.recorder import record_binary, record_unary
 from hotloop.runtime.tape import PythonNode, Segment, TapeNode
 from hotloop.runtime.trace import THREAD, Trace, set_grad_enabled
-from hotloop.runtime.tree import TREE, Program
-from hotloop.runtime.values import Hook, Leaf, Origin, Value, new_value
+from hotloop.runtime.tree import TREE
+from hotloop.runtime.values import Hook, Leaf, Origin, Value
 from hotloop.runtime.view_reads import VIEW_HOOKS, Read, reads_of
-
-MOST_DERIVATIONS = 64
-"""Per trace."""
 
 Target: TypeAlias = Value | Leaf | object
 """What a gradient is asked for: a value, a leaf, or the marker of a view."""
-
-
-def _derivation(segment: Segment | None, *request: Any) -> Derivation:
-    """`request` is all of a `Request` but what has been released."""
-    key: tuple[Any, ...]
-    if segment is None:
-        program = TREE.program(THREAD.trace.node)
-        cache, key = program.derivations, (*request, program.released)
-    else:
-        program = segment.retention.program
-        cache, key = segment.retention.derivations, (*request, segment.released)
-    derivation: Derivation | None = cache.get(key)
-    if derivation is None:
-        if len(cache) >= MOST_DERIVATIONS:
-            cache.clear()
-        derivation = cache[key] = Derivation(program, Request(*key), segment.retention if segment else None)
-    return derivation
-
-
-def _import(derivation: Derivation, segment: Segment, entries: list[Any]) -> None:
-    start = len(entries)
-    entries += derivation.get_imports(segment.entries)
-    for position, register in derivation.tracked_imports:
-        saved, origin = entries[start + position], segment.edges.get(register, (segment, register))
-        entries[start + position] = new_value(saved.type.with_tracking(True), saved.data, origin)
-    segment.released = derivation.released
-    for register in derivation.freed:
-        segment.entries[register] = segment.entries[register].type
-
-
-def _record(derivation: Derivation, cotangents: list[Value], segment: Segment | None) -> list[Value]:
-    """Append a whole backward pass to the trace, as one step through the tree."""
-    trace = THREAD.trace
-    entries = trace.entries
-    given = [register_of(trace, value) for value in cotangents] if cotangents else ()
-    start = len(entries)
-    if segment is not None:
-        _import(derivation, segment, entries)
-    first = len(entries)
-    entries += [None] * derivation.result_count
-    key = (derivation, start, *given)
-    node = trace.node.children.get(key)
-    if node is None:
-        node = TREE.grow(trace.node, key, derivation.linked(given, start), [first + x[1] for x in derivation.computed])
-        node.released = derivation.released if segment is None else node.released
-    types = entries if segment is None else segment.entries
-    results = []
-    for like, position, tracked in derivation.computed:
-        value, type = Value(), types[like].type
-        value.register = register = first + position
-        value.type = type if type.tracked is tracked else type.twin
-        value.trace = trace
-        value.data = value.origin = None
-        entries[register] = value
-        results.append(value)
-    trace.node = node
-    if trace.sites is not None:
-        trace.sites[first] = call_site()
-    return results + [cotangents[position] for position in derivation.passed] if derivation.passed else results
-
-
-def is_inside(value: Value, trace: Trace) -> bool:
-    """Whether the history of a tracked value goes on in the pending trace, and not at its origin."""
-    return value.trace is trace and (value.origin is None or TREE.program(trace.node).is_tracked(value.register))
-
-
-def _older_nodes(origins: Iterable[Origin | None]) -> list[TapeNode]:
-    """Every node behind the origins, oldest first."""
-    found: set[TapeNode] = set()
-    frontier = list(origins)
-    while frontier:
-        origin = frontier.pop()
-        if isinstance(origin, tuple) and origin[0] not in found:
-            found.add(origin[0])
-            frontier += origin[0].edges.values()
-    return sorted(found, key=lambda node: node.age)
-
-
-def _boundaries_behind(program: Program, register: int) -> list[int]:
-    if register not in program.sources:
-        reached = {register}
-        for form, operands, first, _ in reversed(program.instructions):
-            if form.is_tracked and not reached.isdisjoint(range(first, first + len(form.results))):
-                reached.update(itertools.compress(operands, form.tracked))
-        program.sources[register] = [boundary for boundary in program.boundaries if boundary in reached]
-    return program.sources[register]
-
-
-def depends_on_other_leaves(values: Iterable[Value], known: Collection[object]) -> bool:
-    """Whether a gradient would flow from any of the values to a leaf that is not among the known ones."""
-    trace = THREAD.trace
-    frontier: list[Origin | None] = []
-    for value in values:
-        if value.type.tracked and is_inside(value, trace):
-            frontier += [trace.entries[r].origin for r in _boundaries_behind(TREE.program(trace.node), value.register)]
-        elif value.type.tracked:
-            if value.origin is None:
-                compute(value)
-            frontier.append(value.origin)
-    seen = set()
-    while frontier:
-        origin = frontier.pop()
-        if isinstance(origin, Leaf) and origin not in known:
-            return True
-        if isinstance(origin, tuple) and origin not in seen:
-            seen.add(origin)
-            node, register = origin
-            behind = _boundaries_behind(node.retention.program, register) if isinstance(node, Segment) else node.edges
-            frontier += map(node.edges.get, behind)
-    return False
 
 
 class _Pass:
@@ -162,7 +50,7 @@ class _Pass:
 
     def find_stops(self, trace: Trace, edges: dict[int, Origin | None], origins: Iterable[Origin | None]) -> None:
         """Find the targets and the hooked views within the nodes, and then which registers lead to a target."""
-        nodes, targets = _older_nodes(origins), self.targets or ()
+        nodes, targets = older_nodes(origins), self.targets or ()
         for target in targets:
             if isinstance(target, Value):
                 node, register = (trace, target.register) if is_inside(target, trace) else target.origin  # type: ignore[misc]
@@ -215,16 +103,15 @@ class _Pass:
         else:
             wanted = (*[register for register, origin in edges.items() if self.leads_to_target(origin)], *inner)
         found: list[tuple[Target, Value]] = []
-        for floor in (
-            (*sorted({*inner, *views, *node.hooks}, reverse=True), 0) if inner or views or node.hooks else (0,)
-        ):
+        stops = sorted({*inner, *views, *node.hooks}, reverse=True) if inner or views or node.hooks else ()
+        for floor in (*stops, 0):
             seeds, seeded = [], []
             for value in given:
                 seeds.append(None if value is None else self.tracks and value.type.tracked)
                 if value is not None:
                     seeded.append(value)
-            derivation = _derivation(segment, roots, tuple(seeds), wanted, floor, self.tracks, self.retains)
-            roots, given = derivation.registers, (values := _record(derivation, seeded, segment))
+            derivation = derivation_for(segment, roots, tuple(seeds), wanted, floor, self.tracks, self.retains)
+            roots, given = derivation.registers, (values := record_derivation(derivation, seeded, segment))
             if floor:
                 flowing = dict(zip(roots, values))
                 found += [(target, flowing[floor]) for target in self.pause(node, floor, flowing)]

@@ -1,0 +1,75 @@
+"""Finds the cached derivation of a backward pass, and appends it to the trace."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from hotloop.runtime.derivation import Derivation, Request
+from hotloop.runtime.events import call_site
+from hotloop.runtime.recorder import register_of
+from hotloop.runtime.tape import Segment
+from hotloop.runtime.trace import THREAD
+from hotloop.runtime.tree import TREE
+from hotloop.runtime.values import Value, new_value
+
+MOST_DERIVATIONS = 64
+"""Per trace."""
+
+
+def derivation_for(segment: Segment | None, *request: Any) -> Derivation:
+    """`request` is all of a `Request` but what has been released."""
+    key: tuple[Any, ...]
+    if segment is None:
+        program = TREE.program(THREAD.trace.node)
+        cache, key = program.derivations, (*request, program.released)
+    else:
+        program = segment.retention.program
+        cache, key = segment.retention.derivations, (*request, segment.released)
+    derivation: Derivation | None = cache.get(key)
+    if derivation is None:
+        if len(cache) >= MOST_DERIVATIONS:
+            cache.clear()
+        derivation = cache[key] = Derivation(program, Request(*key), segment.retention if segment else None)
+    return derivation
+
+
+def _import(derivation: Derivation, segment: Segment, entries: list[Any]) -> None:
+    start = len(entries)
+    entries += derivation.get_imports(segment.entries)
+    for position, register in derivation.tracked_imports:
+        saved, origin = entries[start + position], segment.edges.get(register, (segment, register))
+        entries[start + position] = new_value(saved.type.with_tracking(True), saved.data, origin)
+    segment.released = derivation.released
+    for register in derivation.freed:
+        segment.entries[register] = segment.entries[register].type
+
+
+def record_derivation(derivation: Derivation, cotangents: list[Value], segment: Segment | None) -> list[Value]:
+    """Append a whole backward pass to the trace, as one step through the tree."""
+    trace = THREAD.trace
+    entries = trace.entries
+    given = [register_of(trace, value) for value in cotangents] if cotangents else ()
+    start = len(entries)
+    if segment is not None:
+        _import(derivation, segment, entries)
+    first = len(entries)
+    entries += [None] * derivation.result_count
+    key = (derivation, start, *given)
+    node = trace.node.children.get(key)
+    if node is None:
+        node = TREE.grow(trace.node, key, derivation.linked(given, start), [first + x[1] for x in derivation.computed])
+        node.released = derivation.released if segment is None else node.released
+    types = entries if segment is None else segment.entries
+    results = []
+    for like, position, tracked in derivation.computed:
+        value, type = Value(), types[like].type
+        value.register = register = first + position
+        value.type = type if type.tracked is tracked else type.twin
+        value.trace = trace
+        value.data = value.origin = None
+        entries[register] = value
+        results.append(value)
+    trace.node = node
+    if trace.sites is not None:
+        trace.sites[first] = call_site()
+    return results + [cotangents[position] for position in derivation.passed] if derivation.passed else results

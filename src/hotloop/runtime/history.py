@@ -1,0 +1,63 @@
+"""Questions about what a tracked value was computed from."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Iterable
+
+from hotloop.runtime.flush import compute
+from hotloop.runtime.tape import Segment, TapeNode
+from hotloop.runtime.trace import THREAD, Trace
+from hotloop.runtime.tree import TREE, Program
+from hotloop.runtime.values import Leaf, Origin, Value
+
+
+def is_inside(value: Value, trace: Trace) -> bool:
+    """Whether the history of a tracked value goes on in the pending trace, and not at its origin."""
+    return value.trace is trace and (value.origin is None or TREE.program(trace.node).is_tracked(value.register))
+
+
+def older_nodes(origins: Iterable[Origin | None]) -> list[TapeNode]:
+    """Every node behind the origins, oldest first."""
+    found: set[TapeNode] = set()
+    frontier = list(origins)
+    while frontier:
+        origin = frontier.pop()
+        if isinstance(origin, tuple) and origin[0] not in found:
+            found.add(origin[0])
+            frontier += origin[0].edges.values()
+    return sorted(found, key=lambda node: node.age)
+
+
+def _boundaries_behind(program: Program, register: int) -> list[int]:
+    if register not in program.sources:
+        reached = {register}
+        for form, operands, first, _ in reversed(program.instructions):
+            if form.is_tracked and not reached.isdisjoint(range(first, first + len(form.results))):
+                reached.update(itertools.compress(operands, form.tracked))
+        program.sources[register] = [boundary for boundary in program.boundaries if boundary in reached]
+    return program.sources[register]
+
+
+def depends_on_other_leaves(values: Iterable[Value], known: Collection[object]) -> bool:
+    """Whether a gradient would flow from any of the values to a leaf that is not among the known ones."""
+    trace = THREAD.trace
+    frontier: list[Origin | None] = []
+    for value in values:
+        if value.type.tracked and is_inside(value, trace):
+            frontier += [trace.entries[r].origin for r in _boundaries_behind(TREE.program(trace.node), value.register)]
+        elif value.type.tracked:
+            if value.origin is None:
+                compute(value)
+            frontier.append(value.origin)
+    seen = set()
+    while frontier:
+        origin = frontier.pop()
+        if isinstance(origin, Leaf) and origin not in known:
+            return True
+        if isinstance(origin, tuple) and origin not in seen:
+            seen.add(origin)
+            node, register = origin
+            behind = _boundaries_behind(node.retention.program, register) if isinstance(node, Segment) else node.edges
+            frontier += map(node.edges.get, behind)
+    return False
