@@ -15,6 +15,8 @@ SMOOTH_UNARY = [
     *("xp.sqrt({0} * {0} + 1)", "xp.relu({0} - 0.123)", "{0} * s", "t - {0}", "{0} * {0}", "{0}.copy()"),
 ]
 BINARY = ["{0} + {1}", "{1} + {0}", "{0} - {1}", "{0} * {1}", "{0} * s + {1}", "xp.choose({0}, {1} + 0.5, {0}, {1})"]
+DIVISION = "({0} / ({1} * {1} + 1)).copy()"
+"""Only Hotloop's derivative reads the quotient, which a second-order gradient or hook on it would notice."""
 SLICES = [
     *(":", ":", ":", ":", "i:", ":-1", "1:", "::2", "1::2", "::-1", "i::3", "i : i + 2", "j : j + 3", ":j + 1"),
     *("0", "-1", "i", "j % 2", "None", "-2::-2", ":2", "2:4", ": b // 2", "a // 2 :", ":c"),
@@ -45,7 +47,7 @@ def unary(draft):
 
 def binary(draft):
     x = draft.pick()
-    forms = BINARY if draft.is_exact else [*BINARY, "{0} / ({1} * {1} + 1)"]
+    forms = BINARY if draft.is_exact else [*BINARY, DIVISION]
     draft.let(draft.rng.choice(forms).format(x, draft.broadcasting_to(draft.shape(x))))
 
 
@@ -307,6 +309,12 @@ def _tracked(draft):
     return draft.pick(lambda name: draft.model(name).requires_grad)
 
 
+def _surely_tracked(draft):
+    """Whether a constant gradient has a history is each library's choice, so what follows one is left out."""
+    earlier = variables("\n".join(itertools.takewhile(lambda x: "create_graph=True" not in x, draft.statements)))
+    return [name for name in draft.usable if name in earlier + draft.leaves and draft.model(name).requires_grad]
+
+
 def _loss(draft):
     terms = []
     for x in dict.fromkeys(_tracked(draft) for _ in range(draft.rng.randint(1, 3))):
@@ -327,7 +335,7 @@ def backward(draft):
 
 def grad(draft):
     rng, output = draft.rng, _tracked(draft)
-    tracked = [name for name in draft.usable if draft.model(name).requires_grad]
+    tracked = _surely_tracked(draft) or draft.leaves
     inputs = list(dict.fromkeys(rng.choice(rng.choice([tracked, draft.leaves])) for _ in range(rng.randint(1, 3))))
     names, creates = [draft.name() for _ in inputs], rng.random() < 0.7
     retains = creates or rng.random() < 0.5
@@ -338,7 +346,7 @@ def grad(draft):
 
 
 def hook(draft):
-    x = draft.pick(lambda name: draft.model(name).requires_grad and name not in draft.weights)
+    x = draft.pick(set(_surely_tracked(draft)).difference(draft.weights).__contains__)
     body = draft.rng.choice(["g * 2", "g * s", "g * g", "(g.numpy(), g * -1)[1]"])
     draft.emit(f"{x}.register_hook(lambda g: {body})")
 
