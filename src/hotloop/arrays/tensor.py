@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias
 import numpy as np
 
 from hotloop.arrays.views import ANY_LENGTH, STEPS, Layout, ViewStep, detach_step
+from hotloop.backends.flight import FLIGHT, land
 from hotloop.backends.reference.kernels import Array
 from hotloop.ir import elementwise as ops
 from hotloop.ir.contraction import matmul
@@ -161,7 +162,11 @@ class Tensor:
         if self._value is None:
             return self._step.on_numpy(self._base._elements())
         data: Array = self._value.data
-        return compute(self._value) if data is None else data
+        if data is None:
+            data = compute(self._value)
+        if id(data) in FLIGHT.written:
+            land()
+        return data
 
     @property
     def shape(self) -> tuple[int, ...]:

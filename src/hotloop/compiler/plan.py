@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import compress
 
 from hotloop.compiler.fusion import Loop, fuse
 from hotloop.compiler.loops import describe
@@ -13,16 +14,19 @@ from hotloop.compiler.ordering import order
 from hotloop.compiler.placement import ALIGNMENT, Layout, Place, Region, overwrite_dead_blocks, place
 from hotloop.compiler.registry import Registry
 from hotloop.compiler.scheduling import Launch, schedule
-from hotloop.compiler.tasks import Step
+from hotloop.compiler.tasks import WORK_PER_MICROSECOND, Step
 from hotloop.ir.graph import Node
 from hotloop.ir.sizes import ceil_div, hint
 
 NUMBER_BYTES = 8
+_LEAST_TAIL_WORK, _MOST_SPLIT_WORK = 20 * WORK_PER_MICROSECOND, 6000 * WORK_PER_MICROSECOND
 
 
 @dataclass(frozen=True)
 class Plan:
-    launches: list[Launch]
+    head: list[Launch]
+    tail: list[Launch]
+    """These give no urgent output and cannot fail, so they may run while the caller goes on."""
     inputs: list[Block]
     overwritten: set[Block]
     numbers: list[Block]
@@ -30,6 +34,10 @@ class Plan:
     outputs: list[Block]
     layout: Layout
     guard_messages: list[str]
+
+    @property
+    def launches(self) -> list[Launch]:
+        return self.head + self.tail
 
     def __str__(self) -> str:
         lines = []
@@ -40,32 +48,52 @@ class Plan:
         return "\n".join(lines)
 
 
-def _without_dead_steps(steps: Sequence[Step]) -> list[Step]:
-    needed: set[Block] = set()
+def _needed_for(steps: Sequence[Step], blocks: Iterable[Block]) -> list[Step]:
+    """The steps that the blocks depend on, and the guards."""
+    needed = set(blocks)
     live = []
     for step in reversed(steps):
-        if not step.writes or any(block.is_output or block in needed for block in step.writes):
-            needed.update(step.reads)
+        if not step.writes or not needed.isdisjoint(step.writes):
+            needed.update(step.reads, step.writes)
             live.append(step)
     return live[::-1]
 
 
+def _urgent_steps(steps: Sequence[Step], urgent: Sequence[Block]) -> list[Step]:
+    """Leaving a tail cuts the chains that cross into it, which pays only while recording is a large part of a step."""
+    head = _needed_for(steps, [*urgent, *(block for step in steps if step.is_barrier for block in step.writes)])
+    total, head_work = (sum(hint(step.work) for step in listed) for listed in (steps, head))
+    return head if total - head_work >= _LEAST_TAIL_WORK and total <= _MOST_SPLIT_WORK else list(steps)
+
+
 def build_plan(
-    outputs: Sequence[Node], effects: Sequence[Node], disposable: Collection[int], registry: Registry
+    outputs: Sequence[Node],
+    effects: Sequence[Node],
+    disposable: Collection[int],
+    urgent: Sequence[bool],
+    registry: Registry,
 ) -> Plan:
-    """`disposable` names the parameters whose memory the plan may overwrite."""
+    """`disposable` names the parameters whose memory the plan may overwrite.
+
+    `urgent` says for each output whether the caller is likely to read it at once.
+    """
     lowering, output_blocks = lower(outputs, effects, registry)
     fused, stored = fuse(order(lowering.tasks))
     described = [describe(x, stored, registry.lanes) if isinstance(x, Loop) else x for x in fused]
-    steps = overwrite_dead_blocks(_without_dead_steps([step for step in described if step is not None]), disposable)
-    launches = schedule(steps)
+    steps = _needed_for([step for step in described if step is not None], output_blocks)
+    first = dict.fromkeys(_urgent_steps(steps, list(compress(output_blocks, urgent))))
+    steps = overwrite_dead_blocks([*first, *(step for step in steps if step not in first)], disposable)
+    head, tail = (
+        schedule([step for step in steps if step in first]),
+        schedule([step for step in steps if step not in first]),
+    )
     homes = dict.fromkeys([*(use.block.home for step in steps for use in step.uses), *(x.home for x in output_blocks)])
     numbers = [block for block in homes if block.role is Role.NUMBER]
     start = ceil_div(NUMBER_BYTES * len(numbers), ALIGNMENT) * ALIGNMENT
-    layout = place(launches, {block.home for block in output_blocks}, start)
+    layout = place(head + tail, {block.home for block in output_blocks}, start)
     layout.places.update({block: Place(Region.ARENA, NUMBER_BYTES * n) for n, block in enumerate(numbers)})
     inputs = [block for block in homes if block.role is Role.INPUT]
     overwritten = {block.home for step in steps for block in step.writes} | {block.home for block in output_blocks}
     return Plan(
-        launches, inputs, overwritten.intersection(inputs), numbers, output_blocks, layout, lowering.guard_messages
+        head, tail, inputs, overwritten.intersection(inputs), numbers, output_blocks, layout, lowering.guard_messages
     )

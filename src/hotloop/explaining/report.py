@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from hotloop.backends.flight import land
 from hotloop.explaining.page import render_page
 from hotloop.explaining.reasons import why_not_compiled, why_planned
 from hotloop.explaining.summary import Flush, Planning, TraceSummary
@@ -29,6 +30,7 @@ class Report:
         self._unlisted = 0
 
     def _observe(self, run: Run) -> None:
+        land()
         seconds = time.perf_counter() - run.started - run.compile_seconds
         program = TREE.program(run.node)
         summary = self._traces.get(run.node)

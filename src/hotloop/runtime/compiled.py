@@ -74,7 +74,9 @@ class _Plan:
         # An input that is being updated is rightly held by its handle.
         spare = set(computed) - set(shared(entries, [(register, register in updated) for register in computed]))
         self.backend = backend = devices.cpu()
-        self.plan = plan = build_plan(nodes, effects, spare, backend.registry)
+        # After an optimizer's step the user reads forward values, such as the loss, and seldom gradients or weights.
+        urgent = [not updated or program.like(register) == register for register in outputs]
+        self.plan = plan = build_plan(nodes, effects, spare, urgent, backend.registry)
         self.executable = backend.load(plan)
         # Weights stay where they are from now on, so this is the time to place them well.
         for register in spare.intersection(updated):

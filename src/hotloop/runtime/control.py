@@ -9,6 +9,7 @@ from functools import wraps
 from typing import Any, ClassVar, ParamSpec, TypeVar
 
 from hotloop.backends.counters import COUNTERS, Stats
+from hotloop.backends.flight import land
 from hotloop.runtime.flush import READ_IN_JIT, flush
 from hotloop.runtime.trace import THREAD, Trace, checked_mode, set_grad_enabled
 
@@ -19,6 +20,7 @@ R = TypeVar("R")
 def sync() -> None:
     """Compute everything that this thread has pending, and wait for it."""
     flush()
+    land()
 
 
 def stats() -> Stats:

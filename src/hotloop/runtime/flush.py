@@ -8,6 +8,7 @@ from itertools import compress
 from typing import Any
 
 from hotloop.backends.counters import COUNTERS
+from hotloop.backends.flight import FLIGHT, land
 from hotloop.backends.interface import Buffer
 from hotloop.runtime.compiled import Compilation
 from hotloop.runtime.events import Run
@@ -114,6 +115,8 @@ def _evaluate(trace: Trace, node: TreeNode, is_own: bool) -> None:
     """Another thread may be recording on a trace that isn't our own, so that one is left pending and unharmed."""
     if trace.is_replayed:
         raise RuntimeError(READ_IN_JIT)
+    if FLIGHT.finish is not None:
+        land()
     COUNTERS.flushes += 1
     program = TREE.visit(node)
     if is_own:

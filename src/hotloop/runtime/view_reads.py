@@ -30,7 +30,7 @@ def name_of(origin: Leaf | tuple[TapeNode | Trace, int]) -> object:
 def reads_of(
     views: Container[object], nodes: Iterable[tuple[Trace | Segment, Program, dict[int, Origin | None]]]
 ) -> dict[tuple[object, object], list[Read]]:
-    """The reads that a gradient can pass through, in order, by view and by the name of the origin of the base that they saw.
+    """The reads that a gradient can pass through, in order, by view and by the name of its base's origin.
 
     Each node comes with its program and its edges, oldest first.
     """

@@ -15,6 +15,7 @@ from hotloop.backends.cpu.kernels import KernelStore
 from hotloop.backends.cpu.pool import current_pool
 from hotloop.backends.cpu.runner_kernel import ARENA, MOST_POINTERS, SCRATCH
 from hotloop.backends.cpu.vectors import ENTRY
+from hotloop.backends.flight import FLIGHT, land
 from hotloop.backends.interface import Shapes
 from hotloop.backends.reference.kernels import KERNELS, Array
 from hotloop.compiler.placement import ALIGNMENT, Region
@@ -93,18 +94,21 @@ class CpuExecutable:
         words: list[Size] = list(header)
         self.stretches: list[tuple[int, _HostStep | None]] = []
         self.launch_count = start = 0
-        for launch in plan.launches:
+        for launch in plan.head:
             step = launch.chains[0].steps[0]
             if isinstance(step.kernel, HostCall):
-                self.stretches.append((start, _HostStep(step.kernel, len(words) + 1)))
-                words += [0, *(word for use in step.uses for word in self._pointer(use)), *step.sizes]
+                self.stretches.append((start, _HostStep(step.kernel, len(words) + 2)))
+                words += [0, 0, *(word for use in step.uses for word in self._pointer(use)), *step.sizes]
                 start = len(words)
                 words += header
             else:
                 words += self._launch(launch)
                 self.launch_count += 1
         self.stretches.append((start, None))
-        words.append(0)
+        words += [0, *(word for launch in plan.tail for word in self._launch(launch)), 0]
+        self.launch_count += len(plan.tail)
+        late = {block.home for launch in plan.tail for step in launch.steps for block in step.writes}
+        self.late_positions = [position for block, position in self._positions.items() if block in late]
 
         self._template = np.array([word if isinstance(word, int) else 0 for word in words], np.int64)
         varying = {position: word for position, word in enumerate(words) if not isinstance(word, int)}
@@ -165,12 +169,26 @@ class _Bound:
         COUNTERS.native_calls += len(self._stretches)
         COUNTERS.native_launches += executable.launch_count
         for address, host_step in self._stretches:
-            if host_step is None:
-                # Ctrl-C is raised as the native call returns, and by then the inputs may have been overwritten.
-                outputs += results
-            status = pool.run(address, arrays, arena.address, pool.address)
-            if status:
-                outputs.clear()
-                raise IndexError(executable.plan.guard_messages[status - 1])
             if host_step is not None:
+                self._check(pool.run(address, arrays, arena.address, pool.address, False))
                 host_step.run(self._table, arrays, arena.memory)
+        posts = bool(executable.late_positions) and pool.size > 1 and FLIGHT.lock.acquire(blocking=False)
+        try:
+            if posts:
+                if FLIGHT.finish is not None:
+                    land()
+                FLIGHT.keeps, FLIGHT.finish = (self, pool, arrays, arena.memory), pool.finish
+                FLIGHT.written = [id(arrays[position]) for position in executable.late_positions]
+            # Ctrl-C is raised as the native call returns, and by then the inputs may have been overwritten.
+            outputs += results
+            status = pool.run(address, arrays, arena.address, pool.address, posts)
+        finally:
+            if posts:
+                FLIGHT.lock.release()
+        if status:
+            outputs.clear()
+            self._check(status)
+
+    def _check(self, status: int) -> None:
+        if status:
+            raise IndexError(self._executable.plan.guard_messages[status - 1])

@@ -98,46 +98,51 @@ class _Strip(NamedTuple, Generic[T]):
     addend_row: T
 
 
-def _strip_function(module: Module, dtype: DType, tile: Tile) -> Function:
-    """Covers a strip with tiles. A tile one vector wide is masked to the strip's width."""
+def _strip_function(module: Module, dtype: DType, tile: Tile, is_exact: bool) -> Function:
+    """Covers a strip with tiles. A tile one vector wide is masked to the strip's width.
+
+    Unless the tiles fit exactly, rows past the strip's end repeat its last row, and store the same values again.
+    """
     function = module.function(f"tiles_{tile.rows}x{tile.vectors}", len(_Strip._fields), exported=False)
     strip = _Strip(*function.parameters)
-    a, b, c, addend = (address.as_pointer(dtype) for address in strip[:4])
     lanes = Lanes.first(function, tile.lanes, strip.width) if tile.vectors == 1 else Lanes(tile.lanes, tile.lanes)
     columns = [vector * tile.lanes for vector in range(tile.vectors)]
-    b_end, b_step = (b + strip.depth * strip.b_depth).address(), strip.b_depth * dtype.itemsize
+    a_step, b_step = strip.a_depth * dtype.itemsize, strip.b_depth * dtype.itemsize
+    b_end = strip.b + strip.depth * b_step
     with function.loop(0, strip.rows, tile.rows) as first:
-        # Rows past the strip's end repeat its last row, so they compute and store the same values again.
-        rows = [first, *((first + row).minimum(strip.rows - 1) for row in range(1, tile.rows))]
-        a_rows = [(a + row * strip.a_row).address().opaque().as_pointer(dtype) for row in rows]
-        sums = [[Variable(function.constant(0, dtype, tile.lanes)) for _ in columns] for _ in a_rows]
-        a_offset, b_address = function.variable(0), function.variable(strip.b)
+        rows = [row if is_exact or not row else (strip.rows - 1 - first).minimum(row) for row in range(tile.rows)]
+        a, c, addend = (
+            start + first * stride * dtype.itemsize
+            for start, stride in ((strip.a, strip.a_row), (strip.c, strip.c_row), (strip.addend, strip.addend_row))
+        )
+        a_offsets = [(strip.a_row * row).opaque() if position else 0 for position, row in enumerate(rows)]
+        sums = [[Variable(function.constant(0, dtype, tile.lanes)) for _ in columns] for _ in rows]
+        a_address, b_address = function.variable(a), function.variable(strip.b)
         with function.repeat() as leave:
-            a_at, b_at = a_offset.get(), b_address.get()
+            a_at, b_at = a_address.get(), b_address.get()
             b_row = [lanes.load(b_at.as_pointer(dtype) + column) for column in columns]
-            for a_row, row_sums in zip(a_rows, sums, strict=True):
-                element = a_row[a_at].splat(tile.lanes)
+            for offset, row_sums in zip(a_offsets, sums, strict=True):
+                element = a_at.as_pointer(dtype)[offset].splat(tile.lanes)
                 for vector, total in zip(b_row, row_sums, strict=True):
                     total.set(element.fma(vector, total.get()))
-            a_offset.set((a_at + strip.a_depth).opaque())
+            a_address.set((a_at + a_step).opaque())
             b_address.set(b_next := (b_at + b_step).opaque())
             leave.when(b_next.eq(b_end))
         with function.when(strip.addend.ne(0)):
             for row, row_sums in zip(rows, sums, strict=True):
                 for column, total in zip(columns, row_sums, strict=True):
-                    total.set(total.get() + lanes.load(addend + row * strip.addend_row + column))
+                    total.set(total.get() + lanes.load(addend.as_pointer(dtype) + strip.addend_row * row + column))
         for row, row_sums in zip(rows, sums, strict=True):
             for column, total in zip(columns, row_sums, strict=True):
-                lanes.store(c + row * strip.c_row + column, total.get())
+                lanes.store(c.as_pointer(dtype) + strip.c_row * row + column, total.get())
     return function
 
 
 def _panel_function(module: Module, dtype: DType, tile: Tile) -> Function:
     short_rows = 4
-    tall, short, narrow = (
-        _strip_function(module, dtype, shape)
-        for shape in (tile, tile._replace(rows=short_rows), Tile(8, 1, tile.lanes))
-    )
+    tall = _strip_function(module, dtype, tile, is_exact=True)
+    short = _strip_function(module, dtype, tile._replace(rows=short_rows), is_exact=False)
+    narrow = _strip_function(module, dtype, Tile(8, 1, tile.lanes), is_exact=False)
     function = module.function("panel", len(_Strip._fields), exported=False)
     strip = _Strip(*function.parameters)
 
@@ -154,7 +159,7 @@ def _panel_function(module: Module, dtype: DType, tile: Tile) -> Function:
         # Tall tiles, leaving a remainder that short ones cover with the least waste.
         count, left = strip.rows // tile.rows, strip.rows % tile.rows
         borrows = (count > 0) & (left > 0) & (left + tile.rows <= 2 * short_rows)
-        tall_rows = (left > short_rows).select(strip.rows, (count - borrows.to(count.dtype)) * tile.rows)
+        tall_rows = (count - borrows.to(count.dtype)) * tile.rows
         function.invoke(tall, *strip._replace(rows=tall_rows))
         function.invoke(short, *moved(tall_rows, 0)._replace(rows=strip.rows - tall_rows))
         function.give()

@@ -140,12 +140,14 @@ def lower_product(target: Target, lowering: Lowering, node: Node, operands: Sequ
 
     if split is Split.DEPTH:
         chunks = Symbol(16)
-        partials = Block(node.dtype, chunks.size * result.size)
+        # The padding keeps the partial results, which are read side by side, out of each other's cache sets.
+        width = result.size + tile.columns
+        partials = Block(node.dtype, chunks.size * width)
         a_use = Use(a.block, a.offset, units=local_units(a.block, a.dims[-1:]))
         b_use = Use(b.block, b.offset, units=local_units(b.block, b.dims[-2:-1]))
-        step.uses = [a_use, b_use, Use(partials, writes=True, per_chunk=result.size), room, room]
-        step.rows, step.fewest_rows, step.preferred_rows, step.chunks = depth, 32, 64, [chunks]
-        return _with_addend(lowering, lowering.finish(sum_, partials, chunks, result.size, shape), addend)
+        step.uses = [a_use, b_use, Use(partials, writes=True, per_chunk=width), room, room]
+        step.rows, step.fewest_rows, step.preferred_rows, step.chunks = depth, 32, 128, [chunks]
+        return _with_addend(lowering, lowering.finish(sum_, partials, chunks, width, shape), addend)
 
     def use(x: View, row_dims: Dims, writes: bool = False) -> Use:
         return Use(x.block, x.offset, writes, local_units(x.block, row_dims) if split is Split.ROWS else None)

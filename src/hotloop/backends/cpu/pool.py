@@ -17,6 +17,7 @@ import numpy as np
 
 from hotloop.backends.cpu import kernels, llvm
 from hotloop.backends.cpu import runner_kernel as layout
+from hotloop.backends.flight import land
 
 MOST_THREADS = 1024
 
@@ -58,11 +59,12 @@ class Pool:
     def __init__(self, size: int) -> None:
         library = _library()
         self.size = size
-        self.run = ctypes.CFUNCTYPE(_WORD, _WORD, ctypes.py_object, _WORD, _WORD)(library["run"])
+        self.run = ctypes.CFUNCTYPE(_WORD, _WORD, ctypes.py_object, _WORD, _WORD, _WORD)(library["run"])
         self._stop = ctypes.CFUNCTYPE(_WORD, _WORD)(library["stop"])
         work = ctypes.CFUNCTYPE(_WORD, _WORD, _WORD)(library["work"])
         self._state = state = np.zeros(layout.LANES + size * layout.LANE_WORDS, np.int64)
         self.address: int = state.ctypes.data
+        self.finish = functools.partial(ctypes.CFUNCTYPE(_WORD, _WORD)(library["finish"]), self.address)
         state[layout.THREADS] = size
         state[layout.ACQUIRE] = _address(ctypes.pythonapi.PyThread_acquire_lock)
         state[layout.RELEASE] = _address(ctypes.pythonapi.PyThread_release_lock)
@@ -76,6 +78,7 @@ class Pool:
 
     def close(self) -> None:
         """A call that is still using the pool finishes on its own thread."""
+        land()
         self._stop(self.address)
         for worker in self._workers:
             worker.join()

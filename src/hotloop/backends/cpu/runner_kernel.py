@@ -2,6 +2,7 @@
 
 A table is 64-bit words. Each record starts with its own length, and a zero ends a list of launches.
 
+    table:   offset of the scratch in the arena, its bytes per thread, launches..., 0, launches of the tail..., 0
     launch:  length, work, chunks, chains...
     chain:   length, chunks, units, units per chunk, steps...
     step:    length, kernel's address, rows per unit, pointers, (base, offset, bytes per chunk) per pointer, sizes...
@@ -11,6 +12,9 @@ A base is the position of an array in the call's tuple, or one of the two negati
 Each thread has a lane of chunks, in one word: the next below, the end above. It takes chunks from the front of its own
 lane, then from the back of the others'. So the same rows tend to go to the same core, and the caller, who works too,
 waits only for chunks that have been begun.
+
+The tail may be posted for a worker to lead, while the caller returns to Python. `finish` takes it back if no worker has
+begun it, and otherwise helps.
 """
 
 from __future__ import annotations
@@ -18,7 +22,7 @@ from __future__ import annotations
 import ctypes
 from typing import NamedTuple
 
-from hotloop.backends.cpu.builder import Function, Module, Pointer, Reg
+from hotloop.backends.cpu.builder import Function, Module, Operand, Pointer, Reg
 from hotloop.backends.cpu.vectors import Entry
 from hotloop.compiler.scheduling import PARALLEL_WORK
 from hotloop.ir.dtypes import bool_, int32, int64
@@ -28,12 +32,13 @@ MOST_POINTERS = 256
 
 # The words of a pool's state. Those that different threads write lie in different cache lines.
 THREADS, STOP, ACQUIRE, RELEASE, YIELD = range(5)
-_OWNED, _LAUNCH, _FRAME, _DONE = 16, 32, 33, 48
+_OWNED, _TAIL_STATE, _TAIL, _TAIL_FRAME, _LAUNCH, _FRAME, _DONE = 8, 16, 17, 18, 32, 33, 48
+_NO_TAIL, _POSTED, _BEGUN, _ENDED = range(4)
 LANES, LANE_WORDS = 64, 32
 _CHUNKS, _SLEEPING, LOCK = 0, 16, 17
 
 # The words of a call's frame.
-_ARRAYS, _ARENA, _SCRATCH, _SCRATCH_BYTES = range(4)
+_ARRAYS, _ARENA, _SCRATCH, _SCRATCH_BYTES = range(_FRAME_WORDS := 4)
 
 _SPINS_PER_YIELD, _YIELDS_BEFORE_SLEEP = 512, 128
 """An idle worker stays awake for a millisecond or two, which spans the recording of a small model's next step."""
@@ -44,7 +49,7 @@ _TUPLE_ITEMS, _ARRAY_DATA = tuple.__basicsize__ // _WORD, object.__basicsize__ /
 
 
 class Runner(NamedTuple):
-    """Exports `run(table, arrays, arena, pool)`, `work(pool, thread)` and `stop(pool)`."""
+    """Exports `run(table, arrays, arena, pool, may_post)`, `finish(pool)`, `work(pool, thread)` and `stop(pool)`."""
 
 
 def _pause(function: Function) -> None:
@@ -124,7 +129,7 @@ def _spin(function: Function, pool: Pointer, spins: Reg) -> None:
         function.invoke(pool[YIELD])
 
 
-def _share(function: Function, pool: Pointer, launch: Pointer, frame: Pointer, drain: Function) -> None:
+def _share(function: Function, pool: Pointer, launch: Pointer, frame: Pointer, drain: Function, leader: Reg) -> None:
     chunks, threads = launch[2], pool[THREADS].minimum(launch[2])
     pool[_LAUNCH], pool[_FRAME] = launch.address(), frame.address()
     (pool + _DONE).store_atomic(0)
@@ -132,7 +137,7 @@ def _share(function: Function, pool: Pointer, launch: Pointer, frame: Pointer, d
         lane = _lane(pool, thread)
         (lane + _CHUNKS).store_atomic((chunks * thread // threads) | ((chunks * (thread + 1) // threads) << 32))
         _wake(function, pool, lane)
-    function.invoke(drain, pool, 0)
+    function.invoke(drain, pool, leader)
     spins = function.variable(0)
     with function.repeat() as leave:
         leave.when((pool + _DONE).load_atomic() >= chunks)
@@ -140,32 +145,74 @@ def _share(function: Function, pool: Pointer, launch: Pointer, frame: Pointer, d
         spins.set(spins.get() + 1)
 
 
-def _run(module: Module, run_chunk: Function, drain: Function) -> None:
-    """The table starts with the arena's offset of the scratch, and its bytes per thread. Gives a guard's status."""
-    function = module.function("run", 4)
-    table, pool = function.parameters[0].as_pointer(int64), function.parameters[3].as_pointer(int64)
-    frame, arena = function.stack_array(int64, 4), function.parameters[2]
-    frame[_ARRAYS], frame[_ARENA] = function.parameters[1], arena
-    frame[_SCRATCH], frame[_SCRATCH_BYTES] = arena + table[0], table[1]
-    launch_at = function.variable(2)
+def _walk(module: Module, run_chunk: Function, drain: Function) -> Function:
+    """Runs a list of launches. Gives the address after it, or a guard's status, negated."""
+    function = module.function("walk", 5, exported=False)
+    first, frame, pool = (parameter.as_pointer(int64) for parameter in function.parameters[:3])
+    leader, has_pool = function.parameters[3], function.parameters[4].ne(0)
+    launch_at = function.variable(0)
     with function.repeat() as leave:
-        launch = table + launch_at.get()
+        launch = first + launch_at.get()
         leave.when(launch[0].eq(0))
+        shared = function.variable((launch[1] >= PARALLEL_WORK) & (launch[2] > 1) & (pool[THREADS] > 1))
         # While another Python thread has the pool, this one runs its launch alone.
-        shared = function.variable(function.constant(False, bool_))
-        with function.when((launch[1] >= PARALLEL_WORK) & (launch[2] > 1) & (pool[THREADS] > 1)):
+        with function.when(shared.get() & ~has_pool):
             shared.set((pool + _OWNED).compare_and_swap(0, 1))
         with function.when(shared.get()):
-            _share(function, pool, launch, frame, drain)
-            (pool + _OWNED).store_atomic(0)
+            _share(function, pool, launch, frame, drain, leader)
+            with function.when(~has_pool):
+                (pool + _OWNED).store_atomic(0)
         with function.when(~shared.get()), function.loop(0, launch[2]) as chunk:
-            status = function.invoke(run_chunk, launch, frame, chunk, 0)
+            status = function.invoke(run_chunk, launch, frame, chunk, leader)
             with function.when(status.ne(0), rarely=True):
-                function.give(status)
+                function.give(-status)
         launch_at.set(launch_at.get() + launch[0])
+    function.give((first + launch_at.get() + 1).address())
+    return function
 
 
-def _work(module: Module, drain: Function) -> None:
+def _run(module: Module, walk: Function) -> None:
+    """Gives a guard's status."""
+    function = module.function("run", 5)
+    table, pool = function.parameters[0].as_pointer(int64), function.parameters[3].as_pointer(int64)
+    frame, arena = function.stack_array(int64, _FRAME_WORDS), function.parameters[2]
+    frame[_ARRAYS], frame[_ARENA] = function.parameters[1], arena
+    frame[_SCRATCH], frame[_SCRATCH_BYTES] = arena + table[0], table[1]
+    tail = function.invoke(walk, table + 2, frame, pool, 0, 0)
+    with function.when(tail < 0, rarely=True):
+        function.give(-tail)
+    with function.when(function.parameters[4].ne(0)), function.when((pool + _OWNED).compare_and_swap(0, 1)):
+        pool[_TAIL] = tail
+        (pool + _TAIL_FRAME).store(frame.load(_FRAME_WORDS))
+        (pool + _TAIL_STATE).update_atomic("xchg", _POSTED)
+        _wake(function, pool, _lane(pool, function.index(1)))
+        function.give(0)
+    function.invoke(walk, tail, frame, pool, 0, 0)
+
+
+def _lead_tail(function: Function, pool: Pointer, walk: Function, thread: Operand) -> None:
+    with function.when((pool + _TAIL_STATE).compare_and_swap(_POSTED, _BEGUN)):
+        function.invoke(walk, pool[_TAIL], pool + _TAIL_FRAME, pool, thread, 1)
+        (pool + _TAIL_STATE).store_atomic(_ENDED)
+
+
+def _finish(module: Module, walk: Function, drain: Function) -> None:
+    function = module.function("finish", 1)
+    pool = function.parameters[0].as_pointer(int64)
+    with function.when((pool + _TAIL_STATE).load_atomic().eq(_NO_TAIL)):
+        function.give()
+    _lead_tail(function, pool, walk, 0)
+    spins = function.variable(0)
+    with function.repeat() as leave:
+        leave.when((pool + _TAIL_STATE).load_atomic().eq(_ENDED))
+        function.invoke(drain, pool, 0)
+        _spin(function, pool, spins.get())
+        spins.set(spins.get() + 1)
+    (pool + _TAIL_STATE).store_atomic(_NO_TAIL)
+    (pool + _OWNED).store_atomic(0)
+
+
+def _work(module: Module, walk: Function, drain: Function) -> None:
     function = module.function("work", 2)
     pool, thread = function.parameters[0].as_pointer(int64), function.parameters[1]
     lane, spins = _lane(pool, thread), function.variable(0)
@@ -173,6 +220,9 @@ def _work(module: Module, drain: Function) -> None:
         leave.when((pool + STOP).load_atomic().ne(0))
         with function.when(_has_chunks((lane + _CHUNKS).load_atomic())):
             function.invoke(drain, pool, thread)
+            spins.set(0)
+        with function.when(thread.eq(1)), function.when((pool + _TAIL_STATE).load_atomic().eq(_POSTED)):
+            _lead_tail(function, pool, walk, thread)
             spins.set(0)
         _spin(function, pool, spins.get())
         spins.set(spins.get() + 1)
@@ -195,8 +245,10 @@ def _stop(module: Module) -> None:
 def generate_runner(kernel: Runner, module: Module) -> None:
     run_chunk = _run_chunk(module)
     drain = _drain(module, run_chunk)
-    _run(module, run_chunk, drain)
-    _work(module, drain)
+    walk = _walk(module, run_chunk, drain)
+    _run(module, walk)
+    _finish(module, walk, drain)
+    _work(module, walk, drain)
     _stop(module)
 
 

@@ -1,0 +1,41 @@
+"""The end of a plan that is still running, while Python goes on to record the next step.
+
+There is at most one. Whoever is about to run anything, or to read a buffer that it writes, lands it first.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Collection
+
+
+class _Flight:
+    __slots__ = ("finish", "keeps", "lock", "written")
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.finish: Callable[[], object] | None = None
+        """Returns once the work is done. It may be called again."""
+        self.written: Collection[int] = ()
+        """The `id` of each buffer that is not final yet."""
+        self.keeps: object = None
+        """The memory and the code that it uses."""
+
+
+FLIGHT = _Flight()
+
+
+def land() -> None:
+    with FLIGHT.lock:
+        if FLIGHT.finish is not None:
+            FLIGHT.finish()
+            FLIGHT.finish, FLIGHT.written, FLIGHT.keeps = None, (), None
+
+
+def _before_fork() -> None:
+    FLIGHT.lock.acquire()
+    land()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=lambda: FLIGHT.lock.release(), after_in_child=FLIGHT.__init__)  # type: ignore[misc]
