@@ -203,3 +203,17 @@ def test_writing_one_position_of_a_cache_copies_none_of_the_rest(mode):
     assert not any(step.is_copy for launch in change.runs[-1].plan.launches for step in launch.steps)
     np.testing.assert_array_equal(held, expected[:, :4])
     np.testing.assert_array_equal(cache, expected)
+
+
+def test_a_snapshot_held_when_the_plan_is_built_costs_one_copy_and_no_more():
+    model, buffer = Classifier(), hl.asarray(np.zeros(50, np.float32))
+    step, snapshots = trainer(model), (model.state_dict(), buffer.numpy())
+    before, addresses = np.array(snapshots[0]["layers.0.weight"]), set()
+    with hl.mode("compile"):
+        for _ in range(4):
+            buffer[3] += 1
+            step(normal(6, 8), labels(6))
+            addresses.add((model.layers[0].weight.numpy().ctypes.data, buffer.numpy().ctypes.data))
+    assert len(addresses) == 1
+    assert (buffer[3].item(), snapshots[1][3]) == (4, 0)
+    np.testing.assert_array_equal(snapshots[0]["layers.0.weight"], before)

@@ -27,9 +27,9 @@ def overwrite_dead_blocks(steps: Sequence[Step], disposable: Collection[int]) ->
     for position, step in enumerate(steps):
         for target, source in step.may_overwrite:
             is_dead = last_use[source] == position and not source.is_output and source not in taken
-            is_ours = source.home.role is Role.COMPUTED or (
-                source.home.detail in disposable and position > last_barrier
-            )
+            # If an input that is copied only to be written turns out to be held, the caller makes that copy.
+            may_go = step.is_copy or source.home.detail in disposable
+            is_ours = source.home.role is Role.COMPUTED or (may_go and position > last_barrier)
             fits = source.dtype is target.dtype and source.size == target.size and source.role is not Role.NUMBER
             if is_dead and is_ours and fits and target.takes_over is None:
                 target.takes_over = source.home

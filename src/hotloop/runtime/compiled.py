@@ -76,7 +76,7 @@ class _Plan:
         self.backend = backend = devices.cpu()
         # After an optimizer's step the user reads forward values, such as the loss, and seldom gradients or weights.
         urgent = [not updated or program.like(register) == register for register in outputs]
-        self.plan = plan = build_plan(nodes, effects, spare, urgent, backend.registry)
+        self.plan = plan = build_plan(nodes, effects, spare.union(updated), urgent, backend.registry)
         self.executable = backend.load(plan)
         # Weights stay where they are from now on, so this is the time to place them well.
         for register in spare.intersection(updated):
