@@ -38,9 +38,10 @@ def compile_object(source: str, target: Target) -> bytes:
     machine = _machine(target)
     with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
         module.triple, module.data_layout = target.triple, str(machine.target_data)
-        # The generators write explicit vectors, so the only IR pass needed is the one that makes variables registers.
+        # The generators write explicit vectors, so variables only have to become registers, and constants to fold.
         passes = llvm.create_new_module_pass_manager()
         passes.add_sroa_pass()
+        passes.add_sccp_pass()
         passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(0)))
         return bytes(machine.emit_object(module))
 

@@ -274,6 +274,7 @@ class _Block:
             results = [(sink, generator.evaluate(sink.value, known, leaf)) for sink in sinks]
             for number in keeps:
                 stash(number).store(known[number].splat(width))
+            consecutive = []
             for sink, value in results:
                 if sink.kind is Kind.TOTAL:
                     generator.totals[sink].add(value, lanes)
@@ -281,9 +282,12 @@ class _Block:
                     partial = generator.pointer(sink.stream, column)
                     partial.store(EMITTERS[sink.reduction.combine](partial.load(width), value.splat(width)))
                 else:
-                    lanes.store(
-                        cast(Pointer, starts[sink.stream]) + offset(sink.stream), value, lane_strides[sink.stream]
-                    )
+                    target, stride = cast(Pointer, starts[sink.stream]) + offset(sink.stream), lane_strides[sink.stream]
+                    if isinstance(stride, int) and stride == 1:
+                        consecutive.append((target, value))
+                    else:
+                        lanes.store(target, value, stride)
+            lanes.store_each(consecutive)
 
         def run(start: Operand, stop: Operand) -> None:
             if row is None:

@@ -132,9 +132,8 @@ def _strip_function(module: Module, dtype: DType, tile: Tile, is_exact: bool) ->
             for row, row_sums in zip(rows, sums, strict=True):
                 for column, total in zip(columns, row_sums, strict=True):
                     total.set(total.get() + lanes.load(addend.as_pointer(dtype) + strip.addend_row * row + column))
-        for row, row_sums in zip(rows, sums, strict=True):
-            for column, total in zip(columns, row_sums, strict=True):
-                lanes.store(c.as_pointer(dtype) + strip.c_row * row + column, total.get())
+        targets = [c.as_pointer(dtype) + strip.c_row * row + column for row in rows for column in columns]
+        lanes.store_each(list(zip(targets, [total.get() for row_sums in sums for total in row_sums], strict=True)))
     return function
 
 

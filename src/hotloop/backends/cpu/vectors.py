@@ -53,6 +53,30 @@ class Lanes(NamedTuple):
         with pointer.function.loop(0, self.used) as lane:
             pointer[lane * stride] = spilled[lane]
 
+    def store_each(self, stores: Sequence[tuple[Pointer, Reg]]) -> None:
+        """Store vectors to consecutive elements, from an inner loop.
+
+        Before AVX-512 a masked store is absent or, on AMD, twenty times as slow as a plain one. So a partial vector
+        goes out in pieces of halving size.
+        """
+        vectors = [value.splat(self.width) for _, value in stores]
+        if not stores or self.mask is None or vectors[0].function.target.has("avx512f"):
+            for (pointer, _), vector in zip(stores, vectors):
+                pointer.store(vector, self.mask)
+            return
+        function, size, used = vectors[0].function, self.width, self.used
+        while size:
+            # With a constant count these conditions are constants too, and LLVM drops the branches.
+            is_present = (function.index(used) & size).ne(0)
+            pieces = [vector.shuffle(vector, range(size)) for vector in vectors]
+            with function.when(is_present):
+                for (pointer, _), piece in zip(stores, pieces):
+                    (pointer + (function.index(used) & -2 * size)).store(piece)
+            if size < self.width:
+                rests = [vector.shuffle(vector, range(size, 2 * size)) for vector in vectors]
+                pieces = [is_present.select(rest, piece) for rest, piece in zip(rests, pieces)]
+            vectors, size = pieces, size // 2
+
     def or_else(self, value: Reg, filler: float) -> Reg:
         """The vector with its unused lanes filled."""
         return value.splat(self.width) if self.mask is None else self.mask.select(value, filler)
