@@ -28,7 +28,9 @@ def planning_seconds(ops: int) -> float:
 
 def main() -> None:
     planning_seconds(100)
-    rows = [[f"{ops:,}", f"{(seconds := planning_seconds(ops)):.2f}", f"{seconds / ops * 1e3:.2f}"] for ops in OP_COUNTS]
+    rows = [
+        [f"{ops:,}", f"{(seconds := planning_seconds(ops)):.2f}", f"{seconds / ops * 1e3:.2f}"] for ops in OP_COUNTS
+    ]
     print(table(["Recorded ops", "Planning, s", "ms per op"], rows))
 
 

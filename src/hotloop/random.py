@@ -16,6 +16,7 @@ from hotloop.ir import random as ops
 from hotloop.ir.dtypes import DType, as_dtype, float32, float64, int64
 from hotloop.ir.graph import Op
 from hotloop.runtime.recorder import record
+from hotloop.runtime.trace import THREAD
 from hotloop.runtime.values import Draw
 
 __all__ = ["categorical", "get_state", "normal", "permutation", "randint", "seed", "set_state", "uniform"]
@@ -36,6 +37,7 @@ def get_state() -> dict[str, int]:
 
 
 def set_state(state: Mapping[str, int]) -> None:
+    THREAD.trace.is_repeatable = False
     checked = {name: operator.index(state[name]) for name in _state}
     with _lock:
         _state.update(checked)

@@ -102,3 +102,21 @@ def test_forward_over_reverse_and_reverse_over_forward(tier):
 def test_misuse_is_named(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_jvp_refuses_a_backward_function_that_it_cannot_differentiate():
+    class Opaque(hl.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 2)
+        backward = staticmethod(lambda ctx, gradient: hl.asarray(gradient.numpy() * 2))
+
+    with pytest.raises(RuntimeError, match="differentiable tensor ops"):
+        hl.jvp(Opaque.apply, (1.0,), (1.0,))
+
+
+def test_a_loop_of_passes_that_keep_their_graphs_is_cut_into_like_traces():
+    x = hl.asarray([0.5, 1.0])
+    with counted() as change:
+        for _ in range(400):
+            x = x - 1e-3 * hl.vjp(hl.sin, x)[1](x)[0]
+    assert change.flushes > 20
+    assert change.plans_built <= 2

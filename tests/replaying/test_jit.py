@@ -1,6 +1,10 @@
 """`jit` skips a function's Python, and never goes stale."""
 
+import array
+import collections
 import sys
+import threading
+import types
 from dataclasses import dataclass
 
 import numpy as np
@@ -190,3 +194,143 @@ def test_reading_inside_raises(tier, read):
 def test_backward_inside_raises():
     with pytest.raises(RuntimeError, match=r"use hl\.grad"):
         hl.jit(lambda x: (x * x).backward())(hl.ones(()).requires_grad_())
+
+
+class Namespace:
+    __slots__ = ("__scale",)
+
+    def set(self, scale):
+        self.__scale = scale
+
+    def get(self):
+        return self.__scale
+
+
+class Settings(dict):
+    scale = 0.0
+
+
+def _state_holders():
+    optimizer, settings, module = optim.SGD([nn.Parameter(hl.ones(1))]), Settings(), types.ModuleType("settings")
+    mapping, numbers, private, weight = (
+        collections.UserDict(),
+        array.array("d", [0]),
+        Namespace(),
+        nn.Parameter(hl.ones(1)),
+    )
+    local, holder, plain = threading.local(), types.SimpleNamespace(module=module), {}
+    look_up = plain.get
+
+    def function():
+        pass
+
+    return {
+        "optimizer": (lambda v: optimizer.param_groups[0].update(lr=v), lambda: optimizer.param_groups[0]["lr"]),
+        "dict subclass": (lambda v: setattr(settings, "scale", v), lambda: settings.scale),
+        "module": (lambda v: setattr(module, "scale", v), lambda: holder.module.scale),
+        "library class": (lambda v: mapping.update(scale=v), lambda: mapping["scale"]),
+        "buffer": (lambda v: numbers.__setitem__(0, v), lambda: numbers[0]),
+        "private slot": (private.set, private.get),
+        "parameter attribute": (lambda v: setattr(weight, "scale", v), lambda: weight.scale),
+        "gradient": (
+            lambda v: setattr(weight, "grad", hl.ones(1) * 3 if v == 3 else None),
+            lambda: 2 if weight.grad is None else weight.grad,
+        ),
+        "function attribute": (lambda v: setattr(function, "scale", v), lambda: function.scale),
+        "thread local": (lambda v: setattr(local, "scale", v), lambda: local.scale),
+        "built-in method": (lambda v: plain.update(scale=v), lambda: look_up("scale")),
+    }
+
+
+@pytest.mark.parametrize("name", _state_holders())
+def test_state_is_found_wherever_it_is_kept(name):
+    put, get = _state_holders()[name]
+    f = hl.jit(lambda x: x * get())
+    for value in (2.0, 3.0):
+        put(value)
+        assert [f(hl.ones(1)).item() for _ in range(3)] == [value] * 3
+
+
+def test_state_that_the_function_changes_and_reads_is_not_frozen(tier):
+    class Cache:
+        def __init__(self):
+            self.rows, self.position = hl.zeros(4), 0
+
+        @hl.jit
+        def add(self, x):
+            self.rows[self.position] = x
+            self.position += 1
+            return self.rows.sum()
+
+    cache, numbers, kept = Cache(), (float(n) for n in range(9)), []
+    assert [cache.add(hl.ones(())).item() for _ in range(4)] == [1, 2, 3, 4]
+    times_next, keep = hl.jit(lambda x: x * next(numbers)), hl.jit(lambda x: kept.append(x * 2))
+    assert [times_next(hl.ones(())).item() for _ in range(3)] == [0, 1, 2]
+    for n in range(3):
+        keep(hl.asarray(n))
+    assert [x.item() for x in kept] == [0, 2, 4]
+
+
+def test_counting_its_calls_does_not_make_it_record_again():
+    total, counts, model = 0, {"n": 0}, types.SimpleNamespace(calls=0)
+
+    @hl.jit
+    def f(x):
+        nonlocal total
+        total += 1
+        counts["n"] += 1
+        model.calls += 1
+        return x + 1
+
+    assert [f(hl.asarray(n)).item() for n in range(4)] == [1, 2, 3, 4]
+    assert (total, counts["n"], model.calls) == (1, 1, 1)
+
+
+def test_changes_to_container_arguments_are_kept_or_refused(tier):
+    @hl.jit
+    def add(state, x):
+        state["sum"] = state["sum"] + x
+
+    state = {"sum": hl.zeros(1)}
+    for _ in range(3):
+        add(state, hl.ones(1))
+    assert state["sum"].item() == 3
+    with pytest.raises(RuntimeError, match="changes a list or dict"):
+        add(state, hl.ones(2)[:1])
+    with pytest.raises(RuntimeError, match="writes to a NumPy argument"):
+        hl.jit(lambda x: x.__iadd__(1))(np.ones(1))
+
+
+def test_seeding_hooks_and_unseen_writes_happen_on_every_call(tier):
+    weight = hl.asarray(2.0).requires_grad_()
+
+    @hl.jit
+    def doubled_square(x):
+        with hl.no_grad():
+            x *= 2
+        return x * x
+
+    noise = hl.jit(lambda: hl.random.seed(0) or hl.random.uniform())
+    slope = hl.jit(lambda: hl.autograd.grad(weight * weight, weight)[0])
+    assert len({noise().item() for _ in range(3)}) == 1
+    assert [hl.autograd.grad(doubled_square(weight * 3), weight)[0].item() for _ in range(3)] == [72] * 3
+    assert slope().item() == 4
+    weight.register_hook(lambda gradient: gradient * 10)
+    assert [slope().item() for _ in range(2)] == [40, 40]
+
+
+def test_recording_afresh_compiles_nothing():
+    layer = nn.Linear(4, 3)
+    f, optimizer = hl.jit(lambda x, scale: (layer(x) * scale).mean()), optim.SGD(layer.parameters())
+
+    def step(n):
+        optimizer.zero_grad()
+        f(normal(2 + n, 4), 0.5 * n).backward()
+        optimizer.step()
+
+    for n in range(6):
+        step(n)
+    with counted() as change:
+        for n in range(6, 12):
+            step(n)
+    assert_steady(change)

@@ -1,6 +1,9 @@
 """A flush happens whole or not at all, and threads and forks don't disturb it."""
 
 import concurrent.futures
+import contextlib
+import itertools
+import sys
 
 import numpy as np
 import pytest
@@ -89,3 +92,35 @@ def test_a_forked_child_runs_threaded_kernels():
         print(os.wait()[1])
     """
     assert run_python(source, HOTLOOP_MODE="compile", HOTLOOP_NUM_THREADS=2) == ["0"]
+
+
+def test_an_interrupted_step_is_done_wholly_or_not_at_all():
+    def outcome(interrupt_at):
+        hl.random.seed(0)
+        model, events = Classifier(300).eval(), itertools.count()
+        optimizer = optim.AdamW(model.parameters())
+        step = trainer(model, optimizer)
+        step(normal(64, 8), labels(64))
+        optimizer.zero_grad()
+        model(normal(64, 8), labels(64)).backward()
+
+        def interrupt(frame, event, argument):
+            if (
+                event in ("call", "c_return")
+                and "hotloop" in frame.f_globals["__name__"]
+                and next(events) == interrupt_at
+            ):
+                raise KeyboardInterrupt
+
+        with contextlib.suppress(KeyboardInterrupt):
+            sys.setprofile(interrupt)
+            optimizer.step()
+        sys.setprofile(None)
+        hl.sync()
+        state = [(entry["step"], entry["exp_avg"].tolist(), x.tolist()) for x, entry in optimizer.state.items()]
+        return next(events), repr(state)
+
+    with hl.mode("compile"):
+        outcome(-1)
+        (count, done), (_, not_done) = outcome(-1), outcome(0)
+        assert {outcome(point)[1] for point in range(count)} == {done, not_done}

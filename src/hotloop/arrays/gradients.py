@@ -190,6 +190,7 @@ def register_hook(tensor: Tensor, hook: Callable[[Tensor], Tensor | None]) -> Ho
         raise RuntimeError("register_hook: this tensor does not require a gradient")
 
     def on_value(gradient: Value) -> Value:
+        THREAD.trace.is_repeatable = False
         replaced = hook(argument := wrap(gradient))
         value = value_of(argument if replaced is None else replaced)
         if value.type.plain != gradient.type.plain:

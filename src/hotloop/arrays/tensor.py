@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
 
+from hotloop.arrays.view_chains import LONGEST_CHAIN, SHORT_CHAIN, SHORT_TRACKED_CHAIN, merged
 from hotloop.arrays.views import ANY_LENGTH, STEPS, Layout, ViewStep, detach_step
 from hotloop.backends.flight import FLIGHT, land
 from hotloop.backends.reference.kernels import Array
@@ -150,7 +151,22 @@ class Tensor:
         view._step = step
         view._number = next(_view_numbers)
         view._gate = THREAD.trace.settings.grad_enabled
+        if step.depth > SHORT_CHAIN:
+            view._shorten_chain()
         return view
+
+    def _shorten_chain(self) -> None:
+        while (parent := self._base)._value is None and isinstance(parent._gate, bool):
+            if self._step.depth <= (SHORT_TRACKED_CHAIN if parent.requires_grad else SHORT_CHAIN - 2):
+                break
+            step = merged(parent._base._layout(), parent._step, self._step)
+            if step is None:
+                break
+            self._base, self._step, self._gate = parent._base, step, self._gate and parent._gate
+        if self._step.depth > LONGEST_CHAIN:
+            raise RuntimeError(
+                f"a view of a view of a view... may be {LONGEST_CHAIN} deep; take a copy() along the way"
+            )
 
     def _layout(self) -> Layout:
         return self._step if self._value is None else self._value.type

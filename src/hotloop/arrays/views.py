@@ -26,12 +26,15 @@ STEPS: Memo = {}
 class ViewStep:
     """One view op. The strides are those that NumPy's view would have; they decide whether a reshape is a view too."""
 
-    __slots__ = ("attributes", "op", "shape", "size", "sizes", "strides")
+    __slots__ = ("attributes", "depth", "op", "shape", "size", "sizes", "strides")
 
-    def __init__(self, op: Op, attributes: Attributes, sizes: tuple[int, ...] | None, view: View) -> None:
+    def __init__(
+        self, start: Layout, op: Op, attributes: Attributes, sizes: tuple[int, ...] | None, view: View
+    ) -> None:
         self.op, self.attributes, self.sizes = op, attributes, sizes
         self.shape, self.strides = hints(view.shape), view.strides
         self.size = math.prod(self.shape)
+        self.depth: int = start.depth + 1 if isinstance(start, ViewStep) else 1
 
     def on_numpy(self, array: Array) -> Array:
         if self.op is detach:
@@ -57,7 +60,7 @@ def _check(op: Op, layout: Layout, attributes: Attributes, *sizes: tuple[int, ..
 
 def detach_step(layout: Layout) -> ViewStep:
     key = (detach, layout)
-    return STEPS.get(key) or remember(STEPS, key, ViewStep(detach, (), None, _strided(layout)))
+    return STEPS.get(key) or remember(STEPS, key, ViewStep(layout, detach, (), None, _strided(layout)))
 
 
 def permute_step(layout: Layout, axes: tuple[int, ...]) -> ViewStep:
@@ -65,7 +68,9 @@ def permute_step(layout: Layout, axes: tuple[int, ...]) -> ViewStep:
     if key not in STEPS:
         _check(movement.permute_dims, layout, (axes,))
         axes = tuple([axis % len(axes) for axis in axes])
-        return remember(STEPS, key, ViewStep(movement.permute_dims, (axes,), None, _strided(layout).permuted(axes)))
+        return remember(
+            STEPS, key, ViewStep(layout, movement.permute_dims, (axes,), None, _strided(layout).permuted(axes))
+        )
     return STEPS[key]  # type: ignore[no-any-return]
 
 
@@ -73,7 +78,9 @@ def broadcast_step(layout: Layout, shape: tuple[int, ...]) -> ViewStep:
     key = (movement.broadcast_to, layout, shape)
     if key not in STEPS:
         _check(movement.broadcast_to, layout, (), shape)
-        return remember(STEPS, key, ViewStep(movement.broadcast_to, (), shape, _strided(layout).broadcast(shape)))
+        return remember(
+            STEPS, key, ViewStep(layout, movement.broadcast_to, (), shape, _strided(layout).broadcast(shape))
+        )
     return STEPS[key]  # type: ignore[no-any-return]
 
 
@@ -88,7 +95,7 @@ def reshape_step(layout: Layout, shape: tuple[int, ...]) -> tuple[tuple[int, ...
         shape = tuple([layout.size // known if size == -1 else size for size in shape])
         _check(movement.reshape, layout, (), shape)
         view = _strided(layout).reshaped(shape) if layout.size else View.of(_NO_MEMORY, shape)
-        found = remember(STEPS, key, (shape, view and ViewStep(movement.reshape, (), shape, view)))
+        found = remember(STEPS, key, (shape, view and ViewStep(layout, movement.reshape, (), shape, view)))
     return found
 
 
@@ -126,4 +133,4 @@ def slice_step(layout: Layout, parts: Sequence[Any]) -> ViewStep:
             raise IndexError(f"index {part} is out of range for axis {axis}, of length {shape[axis]}")
         axis += spare if part is ... else 1
     view = _strided(layout).sliced(tuple(index), tuple(sizes))
-    return remember(STEPS, key, ViewStep(movement.slice_, (tuple(index),), tuple(sizes), view))
+    return remember(STEPS, key, ViewStep(layout, movement.slice_, (tuple(index),), tuple(sizes), view))

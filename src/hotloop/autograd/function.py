@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from hotloop.arrays.conversion import astype, value_of
@@ -18,6 +19,9 @@ from hotloop.runtime.flush import READ_IN_JIT
 from hotloop.runtime.tape import PythonNode
 from hotloop.runtime.trace import THREAD, is_grad_enabled
 from hotloop.runtime.values import Value, ValueType
+
+IN_JVP = ContextVar("in_jvp", default=False)
+"""A forward derivative differentiates `backward` itself, so one that hides its arithmetic would give zeros."""
 
 
 class FunctionContext:
@@ -140,6 +144,8 @@ class Function:
         gradients = given if isinstance(given, tuple) else (given,)
         if len(gradients) < len(inputs) or any(extra is not None for extra in gradients[len(inputs) :]):
             raise RuntimeError(f"{cls.__name__}.backward gave {len(gradients)} gradients for {len(inputs)} inputs")
+        if IN_JVP.get() and any(x is not None and not getattr(x, "requires_grad", False) for x in gradients):
+            raise RuntimeError(f"jvp: {cls.__name__}.backward has to be made of differentiable tensor ops")
         if not retains and context._saved:
             context._saved = None
         return {

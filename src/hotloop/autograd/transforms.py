@@ -11,6 +11,7 @@ from hotloop.arrays.creation import zeros_like
 from hotloop.arrays.gradients import differentiate, target_of, with_origin
 from hotloop.arrays.nesting import flatten, flatten_like, unflatten
 from hotloop.arrays.tensor import Tensor, wrap
+from hotloop.autograd.function import IN_JVP
 from hotloop.runtime.control import enable_grad
 from hotloop.runtime.history import depends_on_other_leaves
 from hotloop.runtime.trace import is_grad_enabled
@@ -150,7 +151,11 @@ def jvp(
     # A backward pass is linear in its cotangents, so its own backward pass is the forward derivative. Only that one's
     # results are wanted, so the first costs nothing when compiled.
     probes = [call.tracked(zeros_like(y), "jvp") if y.dtype.is_float else y for y in call.outputs]
-    pulled = call.gradients(probes, retains=True, tracks=True)
+    outside = IN_JVP.set(True)
+    try:
+        pulled = call.gradients(probes, retains=True, tracks=True)
+    finally:
+        IN_JVP.reset(outside)
     tracks = call.is_nested([*call.outputs, *directions])
     pushed = _pull_back(pulled, directions, probes, [target_of(probe) for probe in probes], tracks, tracks)
     results = call.output, unflatten(pushed, call.output_nesting)

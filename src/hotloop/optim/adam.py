@@ -9,7 +9,7 @@ from hotloop.arrays.tensor import Tensor
 from hotloop.ir.elementwise import sqrt
 from hotloop.ir.graph import Var, composite
 from hotloop.ir.types import Type
-from hotloop.optim.optimizer import FusedOptimizer, Parameters, StateChange, check_not_negative, zeros_for
+from hotloop.optim.optimizer import FusedOptimizer, Parameters, check_not_negative, zeros_for
 from hotloop.runtime.recorder import record_update
 
 
@@ -54,10 +54,10 @@ class Adam(FusedOptimizer):
             raise ValueError(f"betas must be at least 0 and below 1, not {betas}")
         super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
 
-    def _record_group(self, group: dict[str, Any], changes: list[StateChange]) -> None:
+    def _record_group(self, group: dict[str, Any]) -> None:
         lr, eps, weight_decay = float(group["lr"]), float(group["eps"]), float(group["weight_decay"])
         beta1, beta2 = float(group["betas"][0]), float(group["betas"][1])
-        by_step: dict[int, tuple[list[Tensor], list[Tensor]]] = {}
+        by_step: dict[int, tuple[list[Tensor], list[Tensor], list[Any]]] = {}
         for parameter in group["params"]:
             gradient = parameter.grad
             if gradient is None:
@@ -66,15 +66,15 @@ class Adam(FusedOptimizer):
             if not state:
                 state.update(step=0, exp_avg=zeros_for(parameter), exp_avg_sq=zeros_for(parameter))
             step = int(state["step"]) + 1
+            written, gradients, changes = by_step.get(step) or by_step.setdefault(step, ([], [], []))
             changes.append((state, "step", step))
-            written, gradients = by_step.get(step) or by_step.setdefault(step, ([], []))
             written += (parameter, state["exp_avg"], state["exp_avg_sq"])
             gradients.append(gradient)
         # Scaling by one is exact, so AdamW needs no second trace for a decay of zero.
         decay = self._decay if weight_decay or self._decay == "decoupled" else None
-        for step, (written, gradients) in by_step.items():
+        for step, (written, gradients, changes) in by_step.items():
             numbers = (lr, beta1, beta2, eps, weight_decay, lr / (1 - beta1**step), 1 / math.sqrt(1 - beta2**step))
-            record_update(_adam_update, written, gradients, numbers, (len(gradients), decay))
+            record_update(_adam_update, written, gradients, numbers, (len(gradients), decay), changes)
 
 
 class AdamW(Adam):

@@ -16,7 +16,6 @@ from hotloop.runtime.control import enable_grad
 from hotloop.runtime.flush import flush, flush_if_cold
 
 Parameters: TypeAlias = Iterable[Tensor] | Iterable[dict[str, Any]]
-StateChange: TypeAlias = tuple[dict[str, Any], str, Any]
 Closure: TypeAlias = Callable[[], Any]
 
 
@@ -107,8 +106,8 @@ class Optimizer:
 class FusedOptimizer(Optimizer):
     """An optimizer whose update of many parameters is one op."""
 
-    def _record_group(self, group: dict[str, Any], changes: list[StateChange]) -> None:
-        """Record the update of the parameters that have gradients, and what to set in their states once it has run."""
+    def _record_group(self, group: dict[str, Any]) -> None:
+        """Record the update of the parameters that have gradients."""
         raise NotImplementedError
 
     def step(self, closure: Closure | None = None) -> Any:
@@ -116,12 +115,8 @@ class FusedOptimizer(Optimizer):
         if closure is not None:
             with enable_grad():
                 loss = closure()
-        changes: list[StateChange] = []
         for group in self.param_groups:
-            self._record_group(group, changes)
-        flush()
-        for state, name, value in changes:
-            state[name] = value
+            self._record_group(group)
         return loss
 
 

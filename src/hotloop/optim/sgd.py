@@ -6,7 +6,7 @@ from typing import Any
 
 from hotloop.ir.graph import Var, composite
 from hotloop.ir.types import Type
-from hotloop.optim.optimizer import FusedOptimizer, Parameters, StateChange, check_not_negative, zeros_for
+from hotloop.optim.optimizer import FusedOptimizer, Parameters, check_not_negative, zeros_for
 from hotloop.runtime.recorder import record_update
 
 
@@ -48,7 +48,7 @@ class SGD(FusedOptimizer):
         settings = {"lr": lr, "momentum": momentum, "dampening": dampening, "weight_decay": weight_decay}
         super().__init__(params, {**settings, "nesterov": nesterov})
 
-    def _record_group(self, group: dict[str, Any], changes: list[StateChange]) -> None:
+    def _record_group(self, group: dict[str, Any]) -> None:
         parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
         momentum, weight_decay = float(group["momentum"]), float(group["weight_decay"])
         # A new buffer starts as the gradient itself: zeros, and no dampening.
@@ -61,5 +61,5 @@ class SGD(FusedOptimizer):
                 buffers = [new[x] if x in new else self.state[x]["momentum_buffer"] for x in members if momentum]
                 numbers = (float(group["lr"]), weight_decay, momentum, 1 - dampening)
                 attributes = (len(members), bool(momentum), bool(group["nesterov"]), bool(weight_decay))
-                record_update(_sgd_update, members + buffers, [x.grad for x in members], numbers, attributes)
-        changes += [(self.state[parameter], "momentum_buffer", buffer) for parameter, buffer in new.items()]
+                changes = [(self.state[x], "momentum_buffer", new[x]) for x in members if x in new]
+                record_update(_sgd_update, members + buffers, [x.grad for x in members], numbers, attributes, changes)

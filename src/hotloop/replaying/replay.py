@@ -31,6 +31,8 @@ class _Result(NamedTuple):
 class _Returned(NamedTuple):
     source: int
     is_same_tensor: bool
+    first: int = 0
+    """Where this very tensor first stands among the results."""
 
 
 class Replay(NamedTuple):
@@ -56,8 +58,11 @@ class Replay(NamedTuple):
         for position, source in self.written:
             note_overwrite(pool[source], pool[position])
             tensors[position]._value = pool[source]
+        made = {
+            x.first: wrap(pool[x.source]) for x in self.returned if isinstance(x, _Returned) and not x.is_same_tensor
+        }
         returned = [
-            x if not isinstance(x, _Returned) else tensors[x.source] if x.is_same_tensor else wrap(pool[x.source])
+            x if not isinstance(x, _Returned) else tensors[x.source] if x.is_same_tensor else made[x.first]
             for x in self.returned
         ]
         return unflatten(returned, self.nesting)
@@ -67,6 +72,8 @@ def _describe(
     recording: Recording, tensors: Sequence[Tensor], olds: Sequence[Value], output: Any, values: Sequence[Value | None]
 ) -> Replay | None:
     """None if the call used a tensor that can't be found again, or returned something that can't be rebuilt."""
+    if not recording.is_repeatable or any(isinstance(value.origin, tuple) for value in recording.results):
+        return None
     known = set(olds)
     constants = tuple([value for value in recording.inputs if value not in known])
     sources = {value: source for source, value in enumerate([*olds, *constants, *recording.results])}
@@ -78,7 +85,7 @@ def _describe(
         if id(leaf) in positions:
             returned.append(_Returned(positions[id(leaf)], True))
         elif value in sources:
-            returned.append(_Returned(sources[value], False))
+            returned.append(_Returned(sources[value], False, list(map(id, leaves)).index(id(leaf))))
         elif isinstance(leaf, _PLAIN_RESULTS):
             returned.append(leaf)
         else:

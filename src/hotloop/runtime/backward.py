@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 import itertools
+import math
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -19,6 +20,8 @@ from hotloop.runtime.trace import THREAD, Trace, set_grad_enabled
 from hotloop.runtime.tree import TREE
 from hotloop.runtime.values import Hook, Leaf, Origin, Value
 from hotloop.runtime.view_reads import VIEW_HOOKS, Read, reads_of
+
+_PASS_BUDGET = 128
 
 Target: TypeAlias = Value | Leaf | object
 """What a gradient is asked for: a value, a leaf, or the marker of a view."""
@@ -50,12 +53,16 @@ class _Pass:
 
     def find_stops(self, trace: Trace, edges: dict[int, Origin | None], origins: Iterable[Origin | None]) -> None:
         """Find the targets and the hooked views within the nodes, and then which registers lead to a target."""
-        nodes, targets = older_nodes(origins), self.targets or ()
+        targets = self.targets or ()
         for target in targets:
             if isinstance(target, Value):
                 node, register = (trace, target.register) if is_inside(target, trace) else target.origin  # type: ignore[misc]
                 self.inner.setdefault(node, {}).setdefault(register, []).append(target)
         views = {target for target in targets if isinstance(target, int)}.union(self.hooked_views)
+        # Nothing older than every target can lead to one.
+        are_inner = not views and all(isinstance(target, Value) for target in targets)
+        ages = [node.age for node in self.inner if isinstance(node, TapeNode)]
+        nodes = older_nodes(origins, min(ages, default=math.inf) if are_inner else 0)
         if views:
             segments = [(node, node.retention.program, node.edges) for node in nodes if isinstance(node, Segment)]
             groups = reads_of(views, [*segments, *([(trace, TREE.program(trace.node), edges)] if edges else [])])
@@ -209,8 +216,8 @@ def backward(
     finally:
         set_grad_enabled(previous)
     trace = THREAD.trace
-    trace.backward_passes += not retains
-    # A second pass that uses up its graph means that the user's loop has come round with nothing read.
-    if (trace.settings.mode == "eager" or trace.backward_passes > 1) and not trace.is_replayed:
+    # A second pass that uses up its graph, or many that don't, mean that the user's loop has come round with no read.
+    trace.backward_passes += 1 if tracks else _PASS_BUDGET // 16 if retains else _PASS_BUDGET // 2 + 1
+    if (trace.settings.mode == "eager" or trace.backward_passes > _PASS_BUDGET) and not trace.is_replayed:
         flush()
     return backward_pass.gradients

@@ -13,7 +13,7 @@ from hotloop.runtime.tree import TREE
 from hotloop.runtime.values import Value, new_value
 
 MOST_DERIVATIONS = 64
-"""Per trace."""
+"""Per trace, besides one for each hook."""
 
 
 def derivation_for(segment: Segment | None, *request: Any) -> Derivation:
@@ -27,7 +27,7 @@ def derivation_for(segment: Segment | None, *request: Any) -> Derivation:
         cache, key = segment.retention.derivations, (*request, segment.released)
     derivation: Derivation | None = cache.get(key)
     if derivation is None:
-        if len(cache) >= MOST_DERIVATIONS:
+        if len(cache) >= MOST_DERIVATIONS + (len(segment.hooks) if segment else 0):
             cache.clear()
         derivation = cache[key] = Derivation(program, Request(*key), segment.retention if segment else None)
     return derivation

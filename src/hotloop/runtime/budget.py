@@ -5,7 +5,7 @@ from __future__ import annotations
 from hotloop.runtime.events import call_site
 from hotloop.runtime.flush import flush
 from hotloop.runtime.ownership import holders
-from hotloop.runtime.trace import PINNED_BYTES_BUDGET, REGISTER_BUDGET, THREAD, Trace
+from hotloop.runtime.trace import LOOP_BUDGET, PINNED_BYTES_BUDGET, REGISTER_BUDGET, THREAD, Trace
 
 
 def note_input_bytes(trace: Trace) -> None:
@@ -21,15 +21,20 @@ def note_input_bytes(trace: Trace) -> None:
 
 
 def after_op(trace: Trace, register: int) -> None:
-    """The first cut falls anywhere. Later ones wait for the same call site, up to twice the budget."""
+    """The first cut falls anywhere. Later ones wait for the same call site, up to twice the first budget."""
     if trace.is_replayed:
         return
     if trace.sites is not None:
         trace.sites[register] = call_site()
     if trace.settings.mode == "eager":
         flush()
-    elif register >= REGISTER_BUDGET or trace.is_overfull:
+    elif register >= trace.budget or trace.is_overfull:
         site = call_site()
         if trace.loop_site in (None, site) or register >= 2 * REGISTER_BUDGET:
             flush()
-            THREAD.trace.loop_site = site
+            following = THREAD.trace
+            following.loop_site, following.budget, following.limit = (
+                site,
+                LOOP_BUDGET,
+                min(following.limit, LOOP_BUDGET),
+            )

@@ -27,6 +27,8 @@ READ_IN_JIT = (
 SIGHTINGS_TO_COMPILE = 3
 LARGE_TRACE_ELEMENTS = 1 << 22
 """NumPy takes about as long over this many results as compiling does."""
+_LONG_TRACE, _ELEMENTS_PER_PLANNED_OP = 1024, 1 << 18
+"""In a long trace it is planning that has to be repaid."""
 
 
 class _Ending:
@@ -59,7 +61,8 @@ def _ending(program: Program, entries: list[Any]) -> _Ending:
 
 
 def _is_large(program: Program, entries: list[Any]) -> bool:
-    return sum([entries[register].type.size for register in program.held]) >= LARGE_TRACE_ELEMENTS
+    needed = max(LARGE_TRACE_ELEMENTS, _ELEMENTS_PER_PLANNED_OP * (len(program.instructions) - _LONG_TRACE))
+    return sum([entries[register].type.size for register in program.held]) >= needed
 
 
 def _run(trace: Trace, program: Program, ending: _Ending, is_own: bool, results: list[Buffer], run: Run | None) -> None:
@@ -74,6 +77,7 @@ def _run(trace: Trace, program: Program, ending: _Ending, is_own: bool, results:
 
 
 def _publish(trace: Trace, ending: _Ending, segment: Segment | None, results: list[Buffer], is_own: bool) -> None:
+    """It may be repeated if it is interrupted."""
     entries = trace.entries
     if segment is not None:
         for register, position in ending.saved:
@@ -86,7 +90,8 @@ def _publish(trace: Trace, ending: _Ending, segment: Segment | None, results: li
         value.data = results[position]
         value.trace = owner
     if is_own:
-        THREAD.trace = Trace(trace.settings)
+        if THREAD.trace is trace:
+            THREAD.trace = Trace(trace.settings)
         if ending.updated:
             _commit_updates(trace, ending.get_updated(entries), results)
         trace.entries = []
@@ -100,6 +105,8 @@ def _commit_updates(trace: Trace, olds: tuple[Value, ...], results: list[Buffer]
     else:
         for old, data in zip(olds, results):
             old.data = data
+    for state, name, value in trace.state_changes:
+        state[name] = value
 
 
 def _undo(trace: Trace, error: Exception) -> None:
@@ -130,20 +137,18 @@ def _evaluate(trace: Trace, node: TreeNode, is_own: bool) -> None:
         run = Run(node, trace.entries, trace.sites or {}, mode, trace.is_warm, now, ending.outputs, added)
     segment = Segment(ending.retention, trace) if ending.tracked else None
     results: list[Buffer] = []
-    finished = False
     try:
         if ending.has_work:
             _run(trace, program, ending, is_own, results, run)
-        finished = True
-    except Exception as error:
-        if is_own and not results:
+        _publish(trace, ending, segment, results, is_own)
+    except BaseException as error:
+        # An interruption before the run leaves the trace pending; one after it must not lose the results.
+        if results and trace.entries:
+            _publish(trace, ending, segment, results, is_own)
+        elif is_own and not results and isinstance(error, Exception):
             _undo(trace, type(error)(*error.args))
             THREAD.trace, trace.entries = Trace(trace.settings), []
         raise
-    finally:
-        # An interruption before the run leaves the trace pending; one after it must not lose the results.
-        if finished or results:
-            _publish(trace, ending, segment, results, is_own)
     if observer is not None and run is not None:
         observer(run)
 

@@ -17,13 +17,13 @@ def is_inside(value: Value, trace: Trace) -> bool:
     return value.trace is trace and (value.origin is None or TREE.program(trace.node).is_tracked(value.register))
 
 
-def older_nodes(origins: Iterable[Origin | None]) -> list[TapeNode]:
-    """Every node behind the origins, oldest first."""
+def older_nodes(origins: Iterable[Origin | None], least_age: float) -> list[TapeNode]:
+    """The nodes behind the origins, as far back as the given age, oldest first."""
     found: set[TapeNode] = set()
     frontier = list(origins)
     while frontier:
         origin = frontier.pop()
-        if isinstance(origin, tuple) and origin[0] not in found:
+        if isinstance(origin, tuple) and origin[0] not in found and origin[0].age >= least_age:
             found.add(origin[0])
             frontier += origin[0].edges.values()
     return sorted(found, key=lambda node: node.age)
@@ -51,8 +51,7 @@ def depends_on_other_leaves(values: Iterable[Value], known: Collection[object]) 
                 compute(value)
             frontier.append(value.origin)
     seen = set()
-    while frontier:
-        origin = frontier.pop()
+    for origin in frontier:
         if isinstance(origin, Leaf) and origin not in known:
             return True
         if isinstance(origin, tuple) and origin not in seen:

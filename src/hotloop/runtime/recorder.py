@@ -183,9 +183,14 @@ def record(op: Op, operands: Sequence[Any], attributes: Attributes = ()) -> Valu
 
 
 def record_update(
-    op: Op, handles: Sequence[Handle], others: Sequence[Handle], numbers: Sequence[float], attributes: Attributes
+    op: Op,
+    handles: Sequence[Handle],
+    others: Sequence[Handle],
+    numbers: Sequence[float],
+    attributes: Attributes,
+    state_changes: Sequence[tuple[dict[str, Any], str, Any]],
 ) -> None:
-    """An op on tensors and floats. The next flush gives `handles` its results, or if it fails, leaves them be."""
+    """An op on tensors and floats. The next flush gives `handles` its results and makes the changes, or neither."""
     # Reading a view records an op, which may end the trace, so that comes first.
     values = [handle._value or handle._read() for handle in (*handles, *others)]
     trace = THREAD.trace
@@ -218,6 +223,7 @@ def record_update(
         node = TREE.grow(trace.node, key, (Instruction(form, operands, first, operands[: len(handles)]),), ())
     trace.node = node
     trace.updates += handles
+    trace.state_changes += state_changes
     if trace.sites is not None:
         trace.sites[first] = call_site()
 

@@ -10,7 +10,7 @@ from hotloop.runtime.forms import MEMOS
 from hotloop.runtime.ownership import holders
 from hotloop.runtime.recorder import register_of
 from hotloop.runtime.trace import THREAD, Trace
-from hotloop.runtime.tree import TREE, Instruction, Program, getter
+from hotloop.runtime.tree import TREE, Instruction, getter
 from hotloop.runtime.values import Draw, Value
 
 
@@ -28,8 +28,9 @@ class Recording:
     def __init__(self, outer: Trace) -> None:
         trace, THREAD.trace = THREAD.trace, outer
         outer.memo = MEMOS[outer.settings.grad_enabled]
-        self._program = program = Program(trace.node)
-        self._input_registers = list(trace.inputs.values())
+        self._program = program = TREE.program(trace.node)
+        self.is_repeatable = trace.is_repeatable
+        self._input_registers = tuple(trace.inputs.values())
         self.inputs = list(trace.inputs)
         counts = holders(getter(program.held)(trace.entries))
         made = zip(getter(program.held)(trace.entries), counts, strict=True)
@@ -60,7 +61,7 @@ class Recording:
             value.trace = trace
             entries[value.register] = value
         held = tuple([value.register for value in results])
-        key: tuple[Any, ...] = (self._program, start, held, *given)
+        key: tuple[Any, ...] = (self._program, self._input_registers, start, held, *given)
         node = trace.node.children.get(key)
         if node is None:
             node = TREE.grow(trace.node, key, self._linked(given, start), held)

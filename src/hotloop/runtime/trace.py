@@ -15,6 +15,8 @@ from hotloop.runtime.values import Hook, Value
 MODES = ("auto", "eager", "compile")
 
 REGISTER_BUDGET = 1 << 14
+LOOP_BUDGET = 1 << 10
+"""For the traces after a cut. They are turns of one loop, and planning more of them at once gains nothing."""
 PINNED_BYTES_BUDGET = 1 << 28
 """Of inputs that only the trace still refers to."""
 
@@ -62,7 +64,10 @@ class Trace:
             "input_bytes",
             "inputs",
             "is_overfull",
+            "is_repeatable",
             "is_replayed",
+            "state_changes",
+            "budget",
             "is_warm",
             "limit",
             "loop_site",
@@ -86,11 +91,16 @@ class Trace:
         self.loop_site: object = None
         self.is_warm = self.is_overfull = self.is_replayed = False
         """A replayed trace is the body of a function under `jit`, and is never computed itself."""
+        self.is_repeatable = True
+        """False once Python has run that a replay would have to run too."""
         self.backward_passes = 0
+        self.budget = REGISTER_BUDGET
         self.writes: list[tuple[int, int]] = []
         """The register of a result, and of the value that it replaced in its handle."""
         self.updates: list[Handle] = []
         """The handle that each result of an update goes to."""
+        self.state_changes: list[tuple[dict[str, Any], str, Any]] = []
+        """Entries to set when the updates take effect, such as an optimizer's count of steps."""
         self.view_cache: dict[tuple[Any, ...], int] = {}
         self.view_reads: dict[int, object] = {}
         """Which view each register is a read of, for gradients with respect to a view."""

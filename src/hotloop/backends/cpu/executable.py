@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import struct
 import threading
@@ -53,6 +54,7 @@ class _Arena(threading.local):
 
 
 _ARENA = _Arena()
+_NO_LOCK = contextlib.nullcontext()
 
 
 class _HostStep(NamedTuple):
@@ -172,8 +174,8 @@ class _Bound:
             if host_step is not None:
                 self._check(pool.run(address, arrays, arena.address, pool.address, False))
                 host_step.run(self._table, arrays, arena.memory)
-        posts = bool(executable.late_positions) and pool.size > 1 and FLIGHT.lock.acquire(blocking=False)
-        try:
+        posts = bool(executable.late_positions) and pool.size > 1
+        with FLIGHT.lock if posts else _NO_LOCK:
             if posts:
                 if FLIGHT.finish is not None:
                     land()
@@ -182,9 +184,6 @@ class _Bound:
             # Ctrl-C is raised as the native call returns, and by then the inputs may have been overwritten.
             outputs += results
             status = pool.run(address, arrays, arena.address, pool.address, posts)
-        finally:
-            if posts:
-                FLIGHT.lock.release()
         if status:
             outputs.clear()
             self._check(status)

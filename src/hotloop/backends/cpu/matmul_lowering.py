@@ -135,7 +135,7 @@ def lower_product(target: Target, lowering: Lowering, node: Node, operands: Sequ
     )
     result = View.of(Block(node.dtype, product(shape)), shape)
     room = Use(Block(node.dtype, (tile.columns + A_BLOCK_STRIDE * packs_a) * DEPTH_BLOCK, Role.SCRATCH))
-    step = Step(Product(node.dtype), [], list(sizes), batches * rows, result.size * depth, granule=8, fewest_rows=8)
+    step = Step(Product(node.dtype), [], list(sizes), batches * rows, result.size * depth, granule=8, fewest_rows=6)
     lowering.tasks.append(step)
 
     if split is Split.DEPTH:
