@@ -175,7 +175,7 @@ class Fingerprint:
             raise Unobservable from None
         if isinstance(reduced, str):
             return _Identity(item)
-        arguments, state, *items = [*reduced[1:], None]
+        arguments, state, *items = [*list(reduced)[1:], None]
         is_attributes = type(state) is dict and state.keys() == attributes.keys()
         parts += (arguments, None if is_attributes else state, *(tuple(listed or ()) for listed in items[:2]))
         return None

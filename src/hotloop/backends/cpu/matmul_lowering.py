@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from hotloop.backends.cpu.matmul_kernel import (
@@ -21,15 +22,17 @@ from hotloop.compiler.memory import Block, Dims, Role, View, collapse, strides_f
 from hotloop.compiler.tasks import Step, Use, local_units
 from hotloop.ir.elementwise import add, multiply
 from hotloop.ir.graph import Node
+from hotloop.ir.movement import WHOLE
 from hotloop.ir.reductions import sum_
 from hotloop.ir.sizes import Shape, Size, Symbol, ceil_div, derived, hint, product, round_up
+from hotloop.ir.types import Type
 
 _LARGEST_PARTIAL = 4096
 """A result up to this size is computed once per chunk of the depth, if that is long, and the results are summed."""
 _CACHED_BYTES = 96 << 10
 """An operand up to this size stays in the second-level cache."""
 _DENSE_ELEMENTS = 16 << 10
-_FEW_ROWS = 32
+_FEW_ROWS, _THIN = 32, 3
 _COPY_WORK = 6
 
 
@@ -52,6 +55,24 @@ def lower_as_reduction(lowering: Lowering, node: Node, operands: Sequence[View])
     a, b = (x.permuted((*range(rank), *(rank + axis for axis in order))) for x in (a, b))
     products = lowering.map(multiply, node.dtype, a.shape, [a, b])
     return _with_addend(lowering, lowering.reduce(sum_, products, [rank + order.index(1)], node.shape), addend)
+
+
+def _lower_unrolled(lowering: Lowering, node: Node, a: View, b: View) -> View:
+    """A product with very few columns, or very little depth, as that many products of vectors. Those fuse."""
+    depth, columns = map(hint, b.shape)
+
+    def part(x: View, axis: int, position: int) -> View:
+        return x.sliced((WHOLE,) * axis + (1,), (position, 1))
+
+    def contiguous(vector: View) -> View:
+        return vector if vector.is_whole else lowering.copy(vector)
+
+    if depth < columns:
+        terms = (lower_as_reduction(lowering, node, [part(a, 1, n), contiguous(part(b, 0, n))]) for n in range(depth))
+        return functools.reduce(lambda total, term: _with_addend(lowering, total, [term]), terms)
+    one_column = Node(node.op, (), Type(node.dtype, (a.shape[0], 1)), (), ())
+    vectors = [contiguous(part(b, 1, n)) if a.strides[1] == 1 else part(b, 1, n) for n in range(columns)]
+    return lowering.concat([lower_as_reduction(lowering, one_column, [a, vector]) for vector in vectors], 1)
 
 
 def _batch_axes(*views: View) -> list[Dims]:
@@ -99,6 +120,9 @@ def lower_product(target: Target, lowering: Lowering, node: Node, operands: Sequ
     (rows, depth), columns, batches = a.shape[-2:], b.shape[-1], product(shape[:-2])
     if 1 in (rows, depth, columns):
         return lower_as_reduction(lowering, node, operands)
+    thinnest = min(depth, columns, key=hint)
+    if len(shape) == 2 and thinnest in range(_THIN + 1) and node.operands and max(hint(depth), hint(columns)) >= 16:
+        return _with_addend(lowering, _lower_unrolled(lowering, node, a, b), addend)
     a, b, tile = lowering.in_memory(a), lowering.in_memory(b), Tile.of(target, node.dtype)
     if 1 not in b.strides[-2:] or 0 in b.strides[-2:]:
         b = lowering.copy(b)
