@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any, Protocol, TypeAlias
 
 from hotloop.compiler.plan import Plan
@@ -12,6 +13,14 @@ from hotloop.ir.sizes import Size
 Buffer: TypeAlias = Any
 """A device's array. On the CPU it is a C-contiguous NumPy array."""
 Shapes: TypeAlias = Sequence[tuple[int, ...]]
+
+
+def getter(positions: Sequence[int]) -> Callable[[Any], tuple[Any, ...]]:
+    """Like `itemgetter`, but it always gives a tuple."""
+    if len(positions) == 1:
+        (position,) = positions
+        return lambda items: (items[position],)
+    return itemgetter(*positions) if positions else lambda items: ()
 
 
 class Runner(Protocol):

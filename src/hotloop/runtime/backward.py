@@ -167,7 +167,7 @@ class _Pass:
         trace = THREAD.trace
         inside, inside_seeds = [], []
         outside = []
-        for root, seed in zip(roots, seeds, strict=True):
+        for root, seed in zip(roots, seeds):
             if is_inside(root, trace):
                 inside.append(root.register)
                 inside_seeds.append(seed)
@@ -178,7 +178,13 @@ class _Pass:
         edges = {}
         for register in TREE.program(trace.node).boundaries if inside else ():
             edges[register] = trace.entries[register].origin
-        if self.targets is not None or hooked:
+        # With only leaves to find and no tape behind the trace, there is nothing to look for.
+        is_plain = (
+            self.targets is None
+            or (not outside
+            and {Leaf}.issuperset(map(type, [*edges.values(), *(self.targets or ())])))
+        )
+        if hooked or not is_plain:
             self.find_stops(trace, edges, itertools.chain(edges.values(), [root.origin for root, _ in outside]))
         if inside:
             self.through(trace, edges, tuple(inside), inside_seeds)

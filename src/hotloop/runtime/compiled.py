@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple, cast
 
 from hotloop.backends.counters import COUNTERS
-from hotloop.backends.interface import Buffer, Runner
+from hotloop.backends.interface import Buffer, Runner, getter
 from hotloop.compiler.plan import build_plan
 from hotloop.ir.graph import Graph, Var
 from hotloop.ir.sizes import Shape, evaluator, resolve
@@ -19,7 +19,7 @@ from hotloop.runtime import devices
 from hotloop.runtime.events import Run
 from hotloop.runtime.forms import NUMBER, SIZES, TENSOR
 from hotloop.runtime.ownership import shared
-from hotloop.runtime.tree import Program, getter
+from hotloop.runtime.tree import Program
 from hotloop.runtime.values import NUMBER_TYPES
 from hotloop.runtime.widening import History, SizeKey, flat_sizes
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Collection, Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple, TypeAlias, cast
 
+from hotloop.backends.interface import getter
 from hotloop.ir.differentiation import in_the_place_of, ones_like, unslice
 from hotloop.ir.elementwise import add
 from hotloop.ir.graph import Attributes, Op
@@ -13,7 +14,7 @@ from hotloop.ir.movement import apply_index, slice_
 from hotloop.ir.sizes import hints
 from hotloop.runtime.forms import Form, Memo, derived_form, infer, remember
 from hotloop.runtime.tape import Retention
-from hotloop.runtime.tree import Instruction, Program, getter
+from hotloop.runtime.tree import Instruction, Program, make_instruction
 from hotloop.runtime.values import OperandType, ValueType, value_type
 
 _HELPER_FORMS: Memo = {}
@@ -48,9 +49,8 @@ def _helper(op: Op, attributes: Attributes, types: Sequence[OperandType], tracks
     return _HELPER_FORMS.get(key) or remember(_HELPER_FORMS, key, derived_form(op, attributes, types, tracks))
 
 
-class _Cotangent(NamedTuple):
-    register: int
-    tracked: bool
+_Cotangent: TypeAlias = tuple[int, bool]
+"""Its register, and whether it is tracked."""
 
 
 class Derivation:
@@ -68,12 +68,13 @@ class Derivation:
         self._slices: dict[int, list[tuple[Instruction, _Cotangent]]] = {}
         self._replayed: dict[int, int] = {}
         released = self._derive()
-        passed = {r: -1 - x.register for r, x in self._flowing.items() if -x.register <= self.given}
+        passed = {r: -1 - local for r, (local, _) in self._flowing.items() if -local <= self.given}
         computed = {r: x for r, x in self._flowing.items() if r not in passed}
         self.registers, self.passed = (*computed, *passed), tuple(passed.values())
         """The registers left with cotangents: first those computed here, then given ones, by position, passed on."""
         self.computed = [
-            (r if retention else program.like(r), -1 - self.given - x.register, x.tracked) for r, x in computed.items()
+            (r if retention else program.like(r), -1 - self.given - local, tracked)
+            for r, (local, tracked) in computed.items()
         ]
         """A register that tells the cotangent's type, its position among the results, and whether it is tracked."""
         self.released = request.released.union(released) if released and not request.retains else request.released
@@ -83,18 +84,16 @@ class Derivation:
     def _emit(self, form: Form, operands: Sequence[int], like: tuple[int, ...]) -> int:
         """Results count downward from the register that this gives."""
         first = -1 - self.given - self.result_count
-        self.instructions.append(Instruction(form, tuple(operands), first, like))
+        self.instructions.append(make_instruction((form, tuple(operands), first, like)))
         self.result_count += len(like)
         return first
 
     def _send(self, register: int, example: ValueType, cotangent: _Cotangent) -> None:
         earlier = self._flowing.get(register)
         if earlier is not None:
-            types = (example.with_tracking(earlier.tracked), example.with_tracking(cotangent.tracked))
+            types = (example.with_tracking(earlier[1]), example.with_tracking(cotangent[1]))
             form = _helper(add, (), types, self._request.tracks)
-            cotangent = _Cotangent(
-                self._emit(form, (earlier.register, cotangent.register), (register,)), form.is_tracked
-            )
+            cotangent = self._emit(form, (earlier[0], cotangent[0]), (register,)), form.is_tracked
         self._flowing[register] = cotangent
 
     def _join_slices(self, register: int) -> None:
@@ -105,14 +104,14 @@ class Derivation:
         example = value_type(seen[0].dtype, tuple([max(sizes) for sizes in zip(*[x.shape for x in seen])]))
         types: list[OperandType] = [example]
         operands = [register]
-        for (form, sliced, _, _), cotangent in reversed(slices):
+        for (form, sliced, _, _), (local, tracked) in reversed(slices):
             sizes = cast("tuple[int, ...]", form.operands[1])
             piece = value_type(example.dtype, hints(apply_index(example.shape, form.attributes[0], sizes)[1]))
-            types += [piece.with_tracking(cotangent.tracked), sizes]
-            operands += [cotangent.register, sliced[1]]
+            types += [piece.with_tracking(tracked), sizes]
+            operands += [local, sliced[1]]
         indices = tuple([instruction.form.attributes[0] for instruction, _ in reversed(slices)])
         form = _helper(unslice, (indices,), types, self._request.tracks)
-        self._send(register, example, _Cotangent(self._emit(form, operands, (register,)), form.is_tracked))
+        self._send(register, example, (self._emit(form, operands, (register,)), form.is_tracked))
 
     def _readable(self, register: int) -> int:
         views = [] if self._retention is None else self._retention.replays(register)
@@ -136,11 +135,11 @@ class Derivation:
             producer = self._program.producers.get(root)
             if producer is None:
                 assert seed is not None and root not in self._flowing
-                self._flowing[root] = _Cotangent(next(given), seed)
+                self._flowing[root] = (next(given), seed)
                 continue
             example = producer.form.results[root - producer.first]
             ones = self._emit(_helper(ones_like, (), [example], False), (root,), (root,)) if seed is None else None
-            self._send(root, example, _Cotangent(next(given), bool(seed)) if ones is None else _Cotangent(ones, False))
+            self._send(root, example, (next(given), bool(seed)) if ones is None else (ones, False))
 
     def _derive(self) -> list[int]:
         request, flowing, slices = self._request, self._flowing, self._slices
@@ -154,36 +153,42 @@ class Derivation:
                 break
             if not form.is_tracked:
                 continue
-            results = range(first, first + len(form.results))
-            for register in results:
+            forward, seeds, incoming = list(operands), [], []
+            for register in range(first, first + len(form.results)):
                 if register in slices:
                     self._join_slices(register)
-            incoming = [flowing.pop(register, None) for register in results]
-            wanted = tuple([flows and r in active for r, flows in zip(operands, form.tracked, strict=True)])
-            if not any(incoming) or not any(wanted):
+                forward.append(register)
+                local, tracked = flowing.pop(register, (0, None))
+                seeds.append(tracked)
+                if local:
+                    incoming.append(local)
+            wanted = form.tracked
+            if not active.issuperset(itertools.compress(operands, wanted)):
+                wanted = tuple([flows and r in active for r, flows in zip(operands, wanted)])
+            if not incoming or True not in wanted:
                 continue
-            if form.op is slice_ and incoming[0] is not None:
-                slices.setdefault(operands[0], []).append((instruction, incoming[0]))
+            if form.op is slice_:
+                slices.setdefault(operands[0], []).append((instruction, (local, bool(tracked))))
                 continue
             if first in request.released:
                 raise RuntimeError(
                     f"backward: an earlier backward pass has freed the values that {form} needs; "
                     "pass retain_graph=True to that one, or detach() what is carried from step to step"
                 )
-            pullback = form.pullback(wanted, tuple([x and x.tracked for x in incoming]), request.tracks)
+            pullback = form.pullback(wanted, tuple(seeds), request.tracks)
             if pullback is None:
                 continue
             if form.saves:
                 released.append(first)
-            forward = [*operands, *results]
             if self._retention is not None:
                 forward = [
                     self._readable(r) if read else r for r, read in zip(forward, pullback.form.reads, strict=False)
                 ]
             targets = tuple([operands[position] for position in pullback.targets])
-            result = self._emit(pullback.form, forward + [x.register for x in incoming if x is not None], targets)
-            for offset, (target, example) in enumerate(zip(targets, pullback.form.results, strict=True)):
-                self._send(target, example, _Cotangent(result - offset, example.tracked))
+            result = self._emit(pullback.form, forward + incoming, targets)
+            for target, example in zip(targets, pullback.form.results):
+                self._send(target, example, (result, example.tracked))
+                result -= 1
         for register in list(slices):
             self._join_slices(register)
         return released
@@ -209,6 +214,6 @@ class Derivation:
         )
         like = imports.__getitem__ if imports else self._program.like
         return [
-            Instruction(form, tuple([placed.get(r, r) for r in operands]), placed[first], tuple(map(like, likes)))
+            make_instruction((form, tuple(map(placed.get, operands, operands)), placed[first], tuple(map(like, likes))))
             for form, operands, first, likes in self.instructions
         ]

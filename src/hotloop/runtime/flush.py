@@ -9,14 +9,14 @@ from typing import Any
 
 from hotloop.backends.counters import COUNTERS
 from hotloop.backends.flight import FLIGHT, land
-from hotloop.backends.interface import Buffer
+from hotloop.backends.interface import Buffer, getter
 from hotloop.runtime.compiled import Compilation
 from hotloop.runtime.events import Run
 from hotloop.runtime.interpreter import interpret
 from hotloop.runtime.ownership import held_by_exactly, holders
 from hotloop.runtime.tape import Retention, Segment
 from hotloop.runtime.trace import THREAD, Trace
-from hotloop.runtime.tree import TREE, Program, TreeNode, getter
+from hotloop.runtime.tree import TREE, Program, TreeNode
 from hotloop.runtime.values import Value, new_value
 
 READ_IN_JIT = (

@@ -14,7 +14,7 @@ from hotloop.runtime.events import call_site
 from hotloop.runtime.flush import READ_IN_JIT, compute
 from hotloop.runtime.forms import infer, remember
 from hotloop.runtime.trace import PINNED_BYTES_BUDGET, THREAD, Handle, Trace
-from hotloop.runtime.tree import TREE, Instruction
+from hotloop.runtime.tree import TREE, Instruction, make_instruction
 from hotloop.runtime.values import NUMBER_TYPES, OperandType, Value
 
 
@@ -49,7 +49,7 @@ def _infer_one(trace: Trace, key: tuple[Any, ...], op: Op, attributes: Attribute
 
 def _grow(trace: Trace, key: tuple[Any, ...]) -> None:
     form, first = key[:2]
-    trace.node = TREE.grow(trace.node, key, (Instruction(form, key[2:], first),), (first,))
+    trace.node = TREE.grow(trace.node, key, (make_instruction((form, key[2:], first, ())),), (first,))
 
 
 def record_unary(op: Op, x: Value, attributes: Attributes = ()) -> Value:
@@ -96,7 +96,7 @@ def record_view(step: ViewOp, x: Value, view: int | None) -> Value:
         trace.node = trace.node.children[form, register, source]
     except KeyError:
         operands = (source,) if step.sizes is None else (source, register - 1)
-        instruction = Instruction(form, operands, register)
+        instruction = make_instruction((form, operands, register, ()))
         trace.node = TREE.grow(trace.node, (form, register, source), (instruction,), (register,))
     if register >= trace.limit:
         after_op(trace, register)

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+from hotloop.backends.interface import getter
 from hotloop.runtime.budget import after_op
 from hotloop.runtime.forms import MEMOS
 from hotloop.runtime.ownership import holders
 from hotloop.runtime.recorder import register_of
 from hotloop.runtime.trace import THREAD, Trace
-from hotloop.runtime.tree import TREE, Instruction, getter
+from hotloop.runtime.tree import TREE, Instruction
 from hotloop.runtime.values import Draw, Value
 
 

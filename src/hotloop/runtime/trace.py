@@ -55,26 +55,9 @@ class Trace:
     """`entries` holds what each register stands for in this run. Register 0 is unused, so a register is never false."""
 
     __slots__ = (
-        *(
-            "backward_passes",
-            "entries",
-            "error",
-            "sites",
-            "hooks",
-            "input_bytes",
-            "inputs",
-            "is_overfull",
-            "is_repeatable",
-            "is_replayed",
-            "state_changes",
-            "budget",
-            "is_warm",
-            "limit",
-            "loop_site",
-            "memo",
-            "node",
-        ),
-        *("settings", "updates", "view_cache", "view_reads", "writes"),
+        *("entries", "error", "hooks", "inputs", "memo", "node", "settings", "sites", "view_cache", "view_reads"),
+        *("backward_passes", "budget", "input_bytes", "is_overfull", "limit", "loop_site"),
+        *("is_repeatable", "is_replayed", "is_warm", "state_changes", "updates", "writes"),
     )
 
     def __init__(self, settings: Settings) -> None:

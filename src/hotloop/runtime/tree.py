@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
-from functools import cached_property
-from operator import itemgetter
+from functools import cached_property, partial
+from itertools import compress, filterfalse
 from typing import Any, NamedTuple
 
 from hotloop.runtime.forms import NUMBER, SIZES, TENSOR, Form
@@ -27,12 +27,8 @@ class Instruction(NamedTuple):
     """For results that are not handed out as values: per result, a register of the same type that holds a value."""
 
 
-def getter(registers: Sequence[int]) -> Callable[[Any], tuple[Any, ...]]:
-    """Like `itemgetter`, but it always gives a tuple."""
-    if len(registers) == 1:
-        (register,) = registers
-        return lambda entries: (entries[register],)
-    return itemgetter(*registers) if registers else lambda entries: ()
+make_instruction: Callable[[tuple[Any, ...]], Instruction] = partial(tuple.__new__, Instruction)
+"""From a tuple of all four fields. A trace that never repeats makes hundreds, and this is three times as fast."""
 
 
 class TreeNode:
@@ -80,32 +76,33 @@ class Program:
 
     @cached_property
     def producers(self) -> dict[int, Instruction]:
-        return {x.first + n: x for x in self.instructions for n in range(len(x.form.results))}
+        producers = {x.first: x for x in self.instructions}
+        for x in self.instructions:
+            if len(x.like) > 1:
+                producers.update(dict.fromkeys(range(x.first, x.first + len(x.like)), x))
+        return producers
 
     @cached_property
     def arguments(self) -> dict[str, list[int]]:
         """The registers that no instruction writes, by role."""
-        producers = self.producers
-        roles = {
-            r: role
-            for x in self.instructions
-            for r, role in zip(x.operands, x.form.roles, strict=True)
-            if r not in producers
-        }
-        return {wanted: [r for r, role in roles.items() if role is wanted] for wanted in (TENSOR, NUMBER, SIZES)}
+        roles: dict[int, str] = {}
+        for form, operands, _, _ in self.instructions:
+            roles.update(zip(operands, form.roles))
+        arguments: dict[str, list[int]] = {TENSOR: [], NUMBER: [], SIZES: []}
+        for register in filterfalse(self.producers.__contains__, roles):
+            arguments[roles[register]].append(register)
+        return arguments
 
     @cached_property
     def boundaries(self) -> tuple[int, ...]:
         """The registers through which gradients leave the trace."""
-        inner = {x.first + n for x in self.instructions if x.form.is_tracked for n in range(len(x.form.results))}
-        tracked = (
-            r
-            for x in self.instructions
-            if x.form.is_tracked
-            for r, flows in zip(x.operands, x.form.tracked, strict=True)
-            if flows
-        )
-        return tuple(dict.fromkeys(r for r in tracked if r not in inner))
+        inner: set[int] = set()
+        tracked: list[int] = []
+        for form, operands, first, like in self.instructions:
+            if form.is_tracked:
+                tracked += compress(operands, form.tracked)
+                inner.update(range(first, first + (len(like) or 1)))
+        return tuple(filterfalse(inner.__contains__, dict.fromkeys(tracked)))
 
     def is_tracked(self, register: int) -> bool:
         """Whether the register's history goes on inside this trace."""
@@ -165,7 +162,9 @@ class Tree:
                     self.size += len(node.instructions)
                     node = node.parent
             else:
-                end.program = None
+                # These refer back to the program, and would otherwise wait for the cycle collector.
+                program.derivations.clear()
+                program.ending = end.program = None
         self._settled_size = self.size
         frontier = [self.root]
         while frontier:

@@ -17,7 +17,7 @@ from hotloop.backends.cpu.pool import current_pool
 from hotloop.backends.cpu.runner_kernel import ARENA, MOST_POINTERS, SCRATCH
 from hotloop.backends.cpu.vectors import ENTRY
 from hotloop.backends.flight import FLIGHT, land
-from hotloop.backends.interface import Shapes
+from hotloop.backends.interface import Shapes, getter
 from hotloop.backends.reference.kernels import KERNELS, Array
 from hotloop.compiler.placement import ALIGNMENT, Region
 from hotloop.compiler.plan import Plan
@@ -87,6 +87,7 @@ class CpuExecutable:
         homes = [block.home for block in plan.outputs]
         self._positions = {block: position for position, block in enumerate(dict.fromkeys([*plan.inputs, *homes]))}
         self.output_positions = [self._positions[home] for home in homes]
+        self.get_outputs = getter(self.output_positions)
         self.pack_numbers: Callable[..., None] = struct.Struct(
             "".join("d" if x.dtype.is_float else "q" for x in plan.numbers)
         ).pack_into
@@ -110,7 +111,7 @@ class CpuExecutable:
         words += [0, *(word for launch in plan.tail for word in self._launch(launch)), 0]
         self.launch_count += len(plan.tail)
         late = {block.home for launch in plan.tail for step in launch.steps for block in step.writes}
-        self.late_positions = [position for block, position in self._positions.items() if block in late]
+        self.get_late = getter([position for block, position in self._positions.items() if block in late])
 
         self._template = np.array([word if isinstance(word, int) else 0 for word in words], np.int64)
         varying = {position: word for position, word in enumerate(words) if not isinstance(word, int)}
@@ -165,7 +166,7 @@ class _Bound:
         for position, shape in self._reshaped:
             inputs[position] = inputs[position].reshape(shape)
         arrays = (*inputs, *map(np.empty, self._fresh_shapes, self._fresh_dtypes))
-        results = [arrays[position] for position in executable.output_positions]
+        results = executable.get_outputs(arrays)
         arena.reserve(self.arena_bytes + pool.size * self._scratch_bytes)
         executable.pack_numbers(arena.memory, 0, *numbers)
         COUNTERS.native_calls += len(self._stretches)
@@ -174,13 +175,13 @@ class _Bound:
             if host_step is not None:
                 self._check(pool.run(address, arrays, arena.address, pool.address, False))
                 host_step.run(self._table, arrays, arena.memory)
-        posts = bool(executable.late_positions) and pool.size > 1
+        posts = bool(executable.plan.tail) and pool.size > 1
         with FLIGHT.lock if posts else _NO_LOCK:
             if posts:
                 if FLIGHT.finish is not None:
                     land()
                 FLIGHT.keeps, FLIGHT.finish = (self, pool, arrays, arena.memory), pool.finish
-                FLIGHT.written = [id(arrays[position]) for position in executable.late_positions]
+                FLIGHT.written = set(map(id, executable.get_late(arrays)))
             # Ctrl-C is raised as the native call returns, and by then the inputs may have been overwritten.
             outputs += results
             status = pool.run(address, arrays, arena.address, pool.address, posts)
