@@ -164,7 +164,3 @@ right_shift = Elementwise("bitwise_right_shift", "integers")
 where: Elementwise = _Where(
     "where", "any", lambda g, y, condition, a, b: (None, where(condition, g, 0), where(condition, 0, g))
 )
-
-
-def is_elementwise(node: Node) -> bool:
-    return isinstance(node.op, Elementwise) or node.op is astype

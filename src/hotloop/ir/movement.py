@@ -200,6 +200,3 @@ def _drop_empty_pieces(graph: Graph, node: Node) -> Node | None:
     if len(pieces) == 1:
         return _reshaped(graph, pieces[0], node.shape)
     return graph.node(concat, pieces, node.type, node.attributes) if pieces != node.operands else None
-
-
-VIEWS = (reshape, permute_dims, broadcast_to, slice_)

@@ -179,10 +179,8 @@ class _Pass:
         for register in TREE.program(trace.node).boundaries if inside else ():
             edges[register] = trace.entries[register].origin
         # With only leaves to find and no tape behind the trace, there is nothing to look for.
-        is_plain = (
-            self.targets is None
-            or (not outside
-            and {Leaf}.issuperset(map(type, [*edges.values(), *(self.targets or ())])))
+        is_plain = self.targets is None or (
+            not outside and {Leaf}.issuperset(map(type, [*edges.values(), *(self.targets or ())]))
         )
         if hooked or not is_plain:
             self.find_stops(trace, edges, itertools.chain(edges.values(), [root.origin for root, _ in outside]))
