@@ -132,3 +132,9 @@ def test_planning_takes_calls_in_proportion_to_the_trace_and_no_deep_recursion(t
 
     calls(250)
     assert calls(2500) < 11 * calls(251)
+
+
+def test_an_odd_length_does_not_leave_threads_with_few_chunks():
+    change = compiled(F.scaled_dot_product_attention, *[(7, 4, 115, 35)] * 3)
+    (launch,) = change.runs[0].plan.launches
+    assert launch.chains[0].chunk_count >= 14

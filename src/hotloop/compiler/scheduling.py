@@ -109,7 +109,7 @@ class Chain:
             preferred = max(preferred, fewest, ceil_div(step.preferred_rows, rows))
             most = min(most, _CHUNK_BYTES * units // max(1, touched))
             limit = min(limit, max(1, step.most_rows // rows))
-            granule = max(granule, step.granule // math.gcd(step.granule, rows))
+            granule = max(granule, step.granule // math.gcd(step.granule, rows) if rows < step.granule else 1)
         most = min(limit, max(most, preferred))
         self.units_per_chunk = derived(_units_per_chunk, self.units, fewest, preferred, most, granule)
         self.chunk_count = derived(ceil_div, self.units, self.units_per_chunk)
