@@ -116,3 +116,12 @@ def test_an_absent_gradient_is_not_a_zero(tier):
     steep.item()
     plain.sum().backward()
     assert (x.grad.item(), unused.grad) == (2, None)
+
+
+def test_a_detached_view_that_gains_a_history_stays_a_view(tier):
+    x, base = hl.asarray([1.0, 2.0]).requires_grad_(), hl.zeros(2)
+    view = base.detach()
+    view += x * 3
+    base += 1
+    view.sum().backward()
+    assert (view.tolist(), x.grad.tolist(), base.requires_grad) == ([4, 7], [3, 3], False)
