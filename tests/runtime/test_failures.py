@@ -124,3 +124,32 @@ def test_an_interrupted_step_is_done_wholly_or_not_at_all():
         outcome(-1)
         (count, done), (_, not_done) = outcome(-1), outcome(0)
         assert {outcome(point)[1] for point in range(count)} == {done, not_done}
+
+
+def test_an_interrupted_read_keeps_the_values_saved_for_the_backward_pass(tier):
+    def gradient(interrupt_at):
+        x, events = hl.asarray([0.5, 1.0]).requires_grad_(), itertools.count()
+        loss = hl.tanh(hl.exp(x)).sum()
+
+        def interrupt(frame, event, argument):
+            if event == "call" and frame.f_back.f_code.co_name == "_publish" and next(events) == interrupt_at:
+                raise KeyboardInterrupt
+
+        with contextlib.suppress(KeyboardInterrupt):
+            sys.setprofile(interrupt)
+            loss.item()
+        sys.setprofile(None)
+        loss.backward()
+        return x.grad.tolist()
+
+    assert [gradient(point) for point in range(4)] == [gradient(-1)] * 4
+
+
+@pytest.mark.parametrize("option", ["amsgrad", "maximize"])
+def test_an_unsupported_option_in_a_group_stops_the_step_before_it_begins(option):
+    first, second = (hl.ones(1).requires_grad_() for _ in range(2))
+    optimizer = optim.Adam([{"params": [first]}, {"params": [second], option: True}])
+    (first * second).sum().backward()
+    with pytest.raises(ValueError, match=option):
+        optimizer.step()
+    assert (first.item(), second.item()) == (1, 1)

@@ -116,6 +116,10 @@ class FusedOptimizer(Optimizer):
             with enable_grad():
                 loss = closure()
         for group in self.param_groups:
+            # A group may carry any keys, but ignoring these two of PyTorch's would train something else.
+            if group.get("amsgrad") or group.get("maximize"):
+                raise ValueError(f"{type(self).__name__} does not support amsgrad or maximize")
+        for group in self.param_groups:
             self._record_group(group)
         return loss
 

@@ -81,7 +81,7 @@ def _publish(trace: Trace, ending: _Ending, segment: Segment | None, results: li
     entries = trace.entries
     if segment is not None:
         for register, position in ending.saved:
-            segment.entries[register] = new_value(segment.entries[register], results[position])
+            segment.entries[register] = new_value(segment.entries[register].type, results[position])
         for register in ending.tracked:
             entries[register].origin = (segment, register)
     owner = None if is_own else trace
