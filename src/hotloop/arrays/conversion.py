@@ -19,7 +19,6 @@ from hotloop.runtime.recorder import record, record_unary
 from hotloop.runtime.values import Leaf, Value, new_value, value_type
 
 ShapeLike: TypeAlias = int | Sequence[int]
-_DEFAULTS = (None, None, None)
 
 
 def check_device(device: str | None) -> None:
@@ -60,8 +59,11 @@ def _items(nested: Any) -> list[Any]:
 
 def asarray(obj: Any, /, *, dtype: DType | None = None, device: str | None = None, copy: bool | None = None) -> Tensor:
     """Data from NumPy is copied and keeps its dtype. Python numbers become float32, int64 or bool."""
-    if obj.__class__ is np.ndarray and (dtype, device, copy) == _DEFAULTS and (found := FROM_NUMPY.get(obj.dtype)):
-        return wrap(new_value(value_type(found, obj.shape), obj.copy()))
+    if dtype is None and device is None and copy is None:
+        if isinstance(obj, Tensor):
+            return obj
+        if obj.__class__ is np.ndarray and (found := FROM_NUMPY.get(obj.dtype)):
+            return wrap(new_value(value_type(found, obj.shape), obj.copy()))
     check_device(device)
     wanted = None if dtype is None else as_dtype(dtype)
     if copy is False and not (isinstance(obj, Tensor) and wanted in (None, obj.dtype)):
@@ -86,7 +88,7 @@ def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = Non
 
 def astype(x: Tensor, dtype: DType, /, *, copy: bool = True, device: str | None = None) -> Tensor:
     check_device(device)
-    x, dtype = (x if isinstance(x, Tensor) else asarray(x)), as_dtype(dtype)
+    x, dtype = asarray(x), as_dtype(dtype)
     if dtype is not x.dtype:
         return wrap(record_unary(ops.astype, value_of(x), (dtype,)))
     if not copy:

@@ -19,12 +19,8 @@ from hotloop.runtime.recorder import record
 from hotloop.runtime.values import Value
 
 
-def _tensor(x: Tensor) -> Tensor:
-    return x if isinstance(x, Tensor) else asarray(x)
-
-
 def reshape(x: Tensor, /, shape: ShapeLike, *, copy: bool | None = None) -> Tensor:
-    x = _tensor(x)
+    x = asarray(x)
     sizes, step = reshape_step(x._layout(), as_ints(shape))
     if step is not None and not copy:
         return x._view(step)
@@ -34,7 +30,7 @@ def reshape(x: Tensor, /, shape: ShapeLike, *, copy: bool | None = None) -> Tens
 
 
 def permute_dims(x: Tensor, /, axes: Sequence[int]) -> Tensor:
-    x = _tensor(x)
+    x = asarray(x)
     return x._view(permute_step(x._layout(), as_ints(axes)))
 
 
@@ -58,7 +54,7 @@ def moveaxis(x: Tensor, source: ShapeLike, destination: ShapeLike, /) -> Tensor:
 
 
 def broadcast_to(x: Tensor, /, shape: ShapeLike) -> Tensor:
-    x = _tensor(x)
+    x = asarray(x)
     return x._view(broadcast_step(x._layout(), as_shape(shape)))
 
 
@@ -70,19 +66,19 @@ def broadcast_arrays(*arrays: Tensor) -> tuple[Tensor, ...]:
 def expand_dims(x: Tensor, /, axis: ShapeLike = 0) -> Tensor:
     rank = x.ndim + len(as_ints(axis))
     axes = normalize_axes(as_ints(axis), rank)
-    return _tensor(x)[tuple([None if n in axes else slice(None) for n in range(rank)])]
+    return asarray(x)[tuple([None if n in axes else slice(None) for n in range(rank)])]
 
 
 def squeeze(x: Tensor, /, axis: Axes = None) -> Tensor:
     axes = [n for n, size in enumerate(x.shape) if size == 1] if axis is None else normalize_axes(axis, x.ndim)
     if any(x.shape[n] != 1 for n in axes):
         raise ValueError(f"squeeze: axis {axis} of shape {x.shape} is not of length 1")
-    return _tensor(x)[tuple([0 if n in axes else slice(None) for n in range(x.ndim)])]
+    return asarray(x)[tuple([0 if n in axes else slice(None) for n in range(x.ndim)])]
 
 
 def flip(x: Tensor, /, *, axis: Axes = None) -> Tensor:
     axes = normalize_axes(axis, x.ndim)
-    return _tensor(x)[tuple([slice(None, None, -1 if n in axes else None) for n in range(x.ndim)])]
+    return asarray(x)[tuple([slice(None, None, -1 if n in axes else None) for n in range(x.ndim)])]
 
 
 def _join(op: Op, arrays: Sequence[Tensor], axis: int) -> Tensor:
@@ -102,12 +98,12 @@ def stack(arrays: Sequence[Tensor], /, *, axis: int = 0) -> Tensor:
 
 def unstack(x: Tensor, /, *, axis: int = 0) -> tuple[Tensor, ...]:
     before = (slice(None),) * normalize_axis(axis, x.ndim)
-    return tuple(_tensor(x)[(*before, position)] for position in range(x.shape[axis]))
+    return tuple(asarray(x)[(*before, position)] for position in range(x.shape[axis]))
 
 
 def split(x: Tensor, indices_or_sections: ShapeLike, /, axis: int = 0) -> list[Tensor]:
     """As in NumPy: into so many equal parts, or at the given positions."""
-    x, before = _tensor(x), (slice(None),) * normalize_axis(axis, x.ndim)
+    x, before = asarray(x), (slice(None),) * normalize_axis(axis, x.ndim)
     length = x.shape[axis]
     if getattr(indices_or_sections, "shape", None) == () or isinstance(indices_or_sections, int):
         (count,) = as_ints(indices_or_sections)

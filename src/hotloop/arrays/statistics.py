@@ -28,7 +28,7 @@ def _reduce(op: Op, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
 
 
 def _for_summing(x: Tensor, dtype: DType | None) -> Tensor:
-    x = x if isinstance(x, Tensor) else asarray(x)
+    x = asarray(x)
     if dtype is None:
         if x.dtype.is_float:
             return x
@@ -37,7 +37,7 @@ def _for_summing(x: Tensor, dtype: DType | None) -> Tensor:
 
 
 def _not_empty(x: Tensor, axis: Axes, name: str) -> Tensor:
-    x = x if isinstance(x, Tensor) else asarray(x)
+    x = asarray(x)
     if not x.size and builtins.any(x.shape[n] == 0 for n in normalize_axes(axis, x.ndim)):
         raise ValueError(f"{name}: an axis of length 0, in shape {x.shape}, has no extreme element")
     return x

@@ -1,6 +1,6 @@
 """The hot path: one memo look-up for the result's type, and one step through the trace tree.
 
-The entry points for the commonest ops repeat `record` with its loops unrolled, which takes a third off their time.
+The entry points for the commonest ops repeat `record` with its loops unrolled, which cuts the bytecodes that they run.
 """
 
 from __future__ import annotations

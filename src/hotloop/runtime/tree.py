@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from hotloop.runtime.forms import NUMBER, SIZES, TENSOR, Form
 
-MOST_INSTRUCTIONS = 1 << 17
-"""Past this the tree is cut back to the traces that repeat, most recent first, up to half of it."""
+MOST_KEPT_INSTRUCTIONS = 1 << 16
+"""When the tree is cut back, it keeps this much of the traces that repeat, most recent first."""
 MOST_COLD_INSTRUCTIONS = 1 << 14
-"""Traces seen only once are dropped sooner, since most programs that make many will never repeat one."""
+"""It is cut back each time it has grown by this much. Most programs that make many traces never repeat one."""
 
 
 class Instruction(NamedTuple):
@@ -28,7 +28,7 @@ class Instruction(NamedTuple):
 
 
 make_instruction: Callable[[tuple[Any, ...]], Instruction] = partial(tuple.__new__, Instruction)
-"""From a tuple of all four fields. A trace that never repeats makes hundreds, and this is three times as fast."""
+"""From a tuple of all four fields. It skips a Python call, of which a trace that never repeats would make hundreds."""
 
 
 class TreeNode:
@@ -61,9 +61,7 @@ class Program:
         """The instructions, by first register, that a backward pass has used up."""
         self.updated = {
             x.first + n: register
-            for node in path
-            if not node.held
-            for x in node.instructions
+            for x in self.instructions
             if x.form.op.updates_operands
             for n, register in enumerate(x.like)
         }
@@ -154,7 +152,7 @@ class Tree:
         kept = {self.root}
         self._visited, self.size = [], 0
         for rank, (program, end) in enumerate(ended):
-            if self.size < MOST_INSTRUCTIONS // 2 and (program.visits > 1 or rank < 16):
+            if self.size < MOST_KEPT_INSTRUCTIONS and (program.visits > 1 or rank < 16):
                 self._visited.append(end)
                 node: TreeNode | None = end
                 while node is not None and node not in kept:

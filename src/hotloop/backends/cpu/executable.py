@@ -41,6 +41,7 @@ class _Arena(threading.local):
         self.resize(0)
 
     def resize(self, size: int) -> None:
+        # The old memory goes first, so that the two are never held together.
         self.size, self.memory, self.small_calls = 0, np.empty(0, np.uint8), 0
         self.memory = aligned_empty((size,), np.dtype(np.uint8))
         self.address: int = self.memory.ctypes.data

@@ -133,7 +133,7 @@ def _class_loss(
 ) -> Tensor:
     x, target, ignored = (
         value_of(input),
-        target if isinstance(target, Tensor) else asarray(target),
+        asarray(target),
         operator.index(ignored),
     )
     shape, normalizes = x.type.shape, name == "cross_entropy"
