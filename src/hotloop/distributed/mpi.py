@@ -18,7 +18,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from mpi4py import MPI
 
-from hotloop.backends.cpu import pool
+from hotloop.backends.cpu import cores, pool
 from hotloop.backends.reference.kernels import Array
 from hotloop.distributed.failure import end_job, end_job_on_error
 from hotloop.distributed.world import T, World
@@ -60,10 +60,10 @@ class MpiWorld(World):
         atexit.register(self._leave)
 
         host = MPI.Intracomm(self._ranks.Split_type(MPI.COMM_TYPE_SHARED))
-        cores = host.allgather(pool.allowed_cores())
-        del cores[host.Get_rank()]
+        allowances = host.allgather(cores.allowance())
+        del allowances[host.Get_rank()]
         host.Free()
-        pool.share_cores(cores)
+        pool.share_cores(allowances)
 
     def _compare(self, purpose: Sequence[str]) -> str | None:
         """How the ranks' purposes differ, if they do."""

@@ -3,21 +3,17 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import ctypes
 import functools
-import math
 import operator
 import os
 import sys
 import threading
-from collections import Counter
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from hotloop.backends.cpu import kernels, llvm
+from hotloop.backends.cpu import cores, kernels, llvm
 from hotloop.backends.cpu import runner_kernel as layout
 from hotloop.backends.flight import wait_for_tail
 
@@ -43,25 +39,13 @@ def _checked(count: int, name: str) -> int:
     return count
 
 
-def allowed_cores() -> set[int]:
-    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
-
-
 def _default_size() -> int:
     setting = os.environ.get("HOTLOOP_NUM_THREADS")
     if setting:
         if not setting.isdecimal():
             raise ValueError(f"HOTLOOP_NUM_THREADS must be a whole number, not {setting!r}")
         return _checked(int(setting), "HOTLOOP_NUM_THREADS")
-    everyones = [allowed_cores(), *_neighbours]
-    users = Counter(core for allowed in everyones for core in allowed)
-    cores = sum(1 / users[core] for core in everyones[0])
-    # The file is missing outside a container, and its quota is "max" when there is none.
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        cores = min(cores, math.ceil(quota / period) / len(everyones))
-    # Three thirds may add up to a hair under one.
-    return max(1, min(int(cores + 1e-6), MOST_THREADS))
+    return min(cores.fair_share(cores.allowance(), _neighbours), MOST_THREADS)
 
 
 class Pool:
@@ -108,7 +92,7 @@ class Pool:
 
 _pool: Pool | None = None
 _size: int | None = None
-_neighbours: list[set[int]] = []
+_neighbours: list[cores.Allowance] = []
 _lock = threading.Lock()
 
 
@@ -130,7 +114,7 @@ def resize(count: int) -> None:
     _close()
 
 
-def share_cores(neighbours: list[set[int]]) -> None:
+def share_cores(neighbours: list[cores.Allowance]) -> None:
     """Leave other processes their part of the cores that each may use, unless the user has chosen a size."""
     _neighbours[:] = neighbours
     _close()
