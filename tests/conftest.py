@@ -19,11 +19,13 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "on_opencl: runs on OpenCL too in the default run")
     # Workers and subprocesses inherit the variable, so one run shares one cache.
     if not hasattr(config, "workerinput"):
-        folder = os.environ["HOTLOOP_CACHE_DIR"] = tempfile.mkdtemp(prefix="hotloop-tests-")
+        if not (folder := os.environ.get("HOTLOOP_TEST_CACHE_DIR")):
+            folder = tempfile.mkdtemp(prefix="hotloop-tests-")
+            config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+        os.environ["HOTLOOP_CACHE_DIR"] = folder
         os.environ["POCL_CACHE_DIR"] = os.path.join(folder, "pocl")
         # PoCL would spend several times longer optimising these kernels than running them.
         os.environ.setdefault("PYOPENCL_BUILD_OPTIONS", "-cl-opt-disable")
-        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
 
 
 @pytest.fixture(autouse=True)
