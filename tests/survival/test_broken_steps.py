@@ -11,6 +11,8 @@ from tiers import elements, forget_traces
 
 import hotloop as hl
 from hotloop import optim
+from hotloop.backends.flight import FLIGHT
+from hotloop.runtime.trace import THREAD
 
 OPTIMIZERS = {
     "AdamW": lambda groups: optim.AdamW(groups, lr=0.1),
@@ -78,6 +80,7 @@ def test_ctrl_c_anywhere_in_a_step_of_several_groups(name):
         training.step()
         count = interrupted(training.step, point)
         assert hl.is_grad_enabled(), point
+        assert not FLIGHT.lock._is_owned() and not THREAD.recorder.lock._is_owned(), point
         return count, training.outcome()
 
     with hl.mode("compile"):

@@ -6,13 +6,14 @@ There is at most one. Whoever is about to run anything, or to read a buffer that
 from __future__ import annotations
 
 import os
-import threading
 from collections.abc import Callable, Collection
+
+from hotloop.locks import Lock
 
 
 class _Flight:
     def __init__(self) -> None:
-        self.lock = threading.RLock()
+        self.lock = Lock()
         self.finish: Callable[[], object] | None = None
         """Returns once the work is done. It may be called again."""
         self.written: Collection[int] = ()

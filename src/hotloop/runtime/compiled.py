@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import bisect
 import gc
-import threading
 import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -21,6 +20,7 @@ from hotloop.ir.program import Builder, Program
 from hotloop.ir.sizes import Shape, evaluator, resolve
 from hotloop.ir.types import Type
 from hotloop.ir.verify import DefinitionError
+from hotloop.locks import Lock
 from hotloop.runtime import devices
 from hotloop.runtime.events import Run
 from hotloop.runtime.forms import NUMBER, SIZES, TENSOR
@@ -30,7 +30,7 @@ from hotloop.runtime.tree import Recorded
 from hotloop.runtime.values import HOST, ValueType
 from hotloop.runtime.widening import History, SizeKey, flat_sizes
 
-_COMPILER_LOCK = threading.RLock()
+_COMPILER_LOCK = Lock()
 
 
 @contextmanager

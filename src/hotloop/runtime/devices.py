@@ -7,19 +7,19 @@ import functools
 import itertools
 import re
 import sys
-import threading
 from collections.abc import Callable
 from typing import cast
 
 from hotloop.backends.interface import Accelerator, Backend, Buffer
 from hotloop.backends.reference.kernels import Array
+from hotloop.locks import Lock
 from hotloop.runtime.values import HOST, ValueType
 
 _NAME = re.compile(r"(cuda|opencl)(?::(\d+))?")
 _BACKENDS: dict[str, Backend] = {}
 ACCELERATORS: list[Accelerator] = []
 """Those that have been opened."""
-_opening = threading.Lock()
+_opening = Lock()
 
 
 def _open(device: str) -> Backend:

@@ -8,27 +8,28 @@ import weakref
 
 # A fork runs the handlers last registered first, and a flush takes the flight's lock after its own.
 import hotloop.backends.flight  # noqa: F401
+from hotloop.locks import Lock
 
-_LOCKS: weakref.WeakSet[threading.RLock] = weakref.WeakSet()
-_REGISTRY_LOCK = threading.RLock()
+_LOCKS: weakref.WeakSet[Lock] = weakref.WeakSet()
+_REGISTRY_LOCK = Lock()
 
 
 class _Held(threading.local):
     def __init__(self) -> None:
-        self.locks: list[threading.RLock] = []
+        self.locks: list[Lock] = []
 
 
 _HELD = _Held()
 
 
-def lock_that_forks_wait_for() -> threading.RLock:
-    lock = threading.RLock()
+def lock_that_forks_wait_for() -> Lock:
+    lock = Lock()
     with _REGISTRY_LOCK:
         _LOCKS.add(lock)
     return lock
 
 
-def _hold(lock: threading.RLock) -> None:
+def _hold(lock: Lock) -> None:
     lock.acquire()
     _HELD.locks.append(lock)
 

@@ -7,6 +7,7 @@ import threading
 from typing import TYPE_CHECKING, Any, Protocol
 
 from hotloop.backends.interface import Buffer
+from hotloop.locks import Lock
 from hotloop.runtime.events import Observer, Site
 from hotloop.runtime.forking import lock_that_forks_wait_for
 from hotloop.runtime.forms import MEMOS
@@ -65,7 +66,7 @@ class Recorder:
         self.recomputes = False
         self.memo = MEMOS[False][self.grad_enabled]
         self.mode = "eager" if interrupted else checked_mode(os.environ.get("HOTLOOP_MODE") or "auto", "HOTLOOP_MODE")
-        self.lock: threading.RLock = interrupted.lock if interrupted else lock_that_forks_wait_for()
+        self.lock: Lock = interrupted.lock if interrupted else lock_that_forks_wait_for()
         """Held while any part of its trace is computed, and so while any plan is built or run."""
         self.observer: Observer | None = None
         self.is_busy = False

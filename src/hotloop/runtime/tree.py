@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property, partial
 from itertools import filterfalse
@@ -168,7 +167,6 @@ class Tree:
         self.size = self._settled_size = self._clock = self._forgotten = 0
         self._forgotten_next = self.root
         self._visited: list[TreeNode] = []
-        self._lock = threading.Lock()
 
     def grow(
         self, parent: TreeNode, key: tuple[Any, ...], instructions: Sequence[Instruction], held: Sequence[int]
@@ -188,11 +186,10 @@ class Tree:
             self._visited.append(node)
         recorded.visits += 1
         self._clock = recorded.last_visit = self._clock + 1
-        if self.size > self._settled_size + MOST_COLD_INSTRUCTIONS and self._lock.acquire(blocking=False):
-            try:
-                self._evict()
-            finally:
-                self._lock.release()
+        if self.size > self._settled_size + MOST_COLD_INSTRUCTIONS:
+            # Other threads and signal handlers now find nothing to evict.
+            self._settled_size = self.size
+            self._evict()
         return recorded
 
     def forget(self, end: TreeNode) -> None:

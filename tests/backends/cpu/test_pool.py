@@ -1,6 +1,8 @@
 """The pool's size, and its start."""
 
+import itertools
 import os
+import sys
 import threading
 import time
 
@@ -42,3 +44,23 @@ def test_a_worker_that_moves_keeps_all_its_cores():
             os.sched_setaffinity(0, allowed)
         time.sleep(0.1)
         assert os.sched_getaffinity(worker.native_id) == allowed
+
+
+def test_a_caller_gets_a_pool_wherever_another_thread_closes_it():
+    def closing_at(point):
+        lines = itertools.count()
+
+        def trace(frame, event, argument):
+            is_outside_the_lock = not pool._lock._is_owned()
+            if frame.f_globals is vars(pool) and event == "line" and is_outside_the_lock and next(lines) == point:
+                pool._close()
+            return trace
+
+        sys.settrace(trace)
+        try:
+            return pool.current_pool()
+        finally:
+            sys.settrace(None)
+
+    with threads(2):
+        assert all(closing_at(point) is not None for point in range(8) for _ in range(2))

@@ -16,6 +16,7 @@ import numpy as np
 from hotloop.backends.cpu import cores, kernels, llvm
 from hotloop.backends.cpu import runner_kernel as layout
 from hotloop.backends.flight import wait_for_tail
+from hotloop.locks import Lock
 
 MOST_THREADS = 1024
 
@@ -93,15 +94,19 @@ class Pool:
 _pool: Pool | None = None
 _size: int | None = None
 _neighbours: list[cores.Allowance] = []
-_lock = threading.Lock()
+_lock = Lock()
 
 
 def current_pool() -> Pool:
+    """Another thread may close it at any moment, so the global is read only once."""
+    return _pool or _open()
+
+
+def _open() -> Pool:
     global _pool
-    if _pool is None:
-        with _lock:
-            _pool = _pool or Pool(size())
-    return _pool
+    with _lock:
+        _pool = opened = _pool or Pool(size())
+    return opened
 
 
 def size() -> int:
@@ -131,7 +136,7 @@ def _close() -> None:
 
 def _forget_the_parents_threads() -> None:
     global _pool, _lock
-    _pool, _lock = None, threading.Lock()
+    _pool, _lock = None, Lock()
 
 
 os.register_at_fork(after_in_child=_forget_the_parents_threads)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from hotloop.backends.gpu.matmul_lowering import LibraryProduct
 from hotloop.backends.gpu.source import KernelText
 from hotloop.backends.reference.kernels import Array
+from hotloop.locks import Lock
 
 Memory: TypeAlias = Any
 """One allocation: an address under CUDA, a buffer object under OpenCL."""
@@ -45,7 +45,7 @@ class Driver(Protocol):
     name: str
     has_library: bool
     is_forked: bool
-    lock: threading.RLock
+    lock: Lock
 
     def __enter__(self) -> None: ...
 

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import os
-import threading
+
+from hotloop.locks import Lock
 
 
 class Exclusion:
     """Used as `with driver.lock, driver:`. Taken by a Python method, the lock would stay held after a Ctrl-C there."""
 
     def __init__(self) -> None:
-        self.lock, self.is_forked = threading.RLock(), False
+        self.lock, self.is_forked = Lock(), False
         os.register_at_fork(after_in_child=self._forked)
 
     def _forked(self) -> None:
-        self.lock, self.is_forked = threading.RLock(), True
+        self.lock, self.is_forked = Lock(), True
 
     def __enter__(self) -> None:
         if self.is_forked:
