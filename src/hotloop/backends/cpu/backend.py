@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from hotloop.backends.cpu.attention_lowering import lower_attention, suits_kernel
+from hotloop.backends.cpu.attention_lowering import lower_attention
 from hotloop.backends.cpu.elementwise import EMITTERS
 from hotloop.backends.cpu.encodings import lower_decoded
 from hotloop.backends.cpu.executable import CpuExecutable
@@ -26,6 +26,7 @@ from hotloop.backends.cpu.window_lowering import lower_thin_correlation, lower_t
 from hotloop.backends.cpu.winograd import lower_patch_product, may_suit_winograd
 from hotloop.backends.interface import Linker
 from hotloop.backends.reference.kernels import Array
+from hotloop.compiler.attention import suits_kernel
 from hotloop.compiler.complex_parts import ON_PARTS
 from hotloop.compiler.factoring import BY_FACTORS
 from hotloop.compiler.loops import share_among_widths

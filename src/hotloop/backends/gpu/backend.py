@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from hotloop.backends.gpu import transfers
+from hotloop.backends.gpu.attention_lowering import lower_attention
 from hotloop.backends.gpu.driver import Driver
 from hotloop.backends.gpu.elementwise import BODIES
 from hotloop.backends.gpu.executable import GpuExecutable, link
@@ -23,6 +24,7 @@ from hotloop.backends.gpu.sorting import lower_search, sort_rows
 from hotloop.backends.gpu.table import Table, copy_table
 from hotloop.backends.interface import Linker, Sharing
 from hotloop.backends.reference.kernels import Array
+from hotloop.compiler.attention import suits_kernel
 from hotloop.compiler.complex_parts import ON_PARTS
 from hotloop.compiler.loops import LoopKernel
 from hotloop.compiler.lowering import lower_elementwise, lower_reduction
@@ -34,6 +36,7 @@ from hotloop.compiler.sorting import lower_argsort
 from hotloop.compiler.tasks import Step
 from hotloop.compiler.waves import in_waves
 from hotloop.ir import reductions
+from hotloop.ir.attention import attention, attention_gradients
 from hotloop.ir.complex_numbers import PART_OPS
 from hotloop.ir.contraction import matrix_product
 from hotloop.ir.dtypes import ALL, FLOATS, INTEGERS, DType, bool_, complex64, complex128, float32, float64, int32, int64
@@ -62,6 +65,7 @@ def gpu_registry(has_library: bool) -> Registry:
     registry.offer([reductions.cumulative_sum, reductions.cumulative_prod], _COMPUTED, lower_scan)
     registry.offer([matrix_product], _FLOATS, functools.partial(lower_product, has_library))
     registry.offer([matrix_product], INTEGERS, lower_as_reduction)
+    registry.offer_composites([attention, attention_gradients], suits_kernel, lower_attention)
     registry.offer([argsort], (int32, int64), functools.partial(lower_argsort, sort_rows))
     registry.offer([reductions.searchsorted], _COMPUTED, lower_search)
     registry.offer([repeat], ALL, lower_loop)

@@ -98,12 +98,12 @@ _TO_STICKY = "return fabs((double)a) < 9e15 ? a : (a >> 12 | ((a & 0xfff) != 0))
 _TO_BRAIN_FLOAT = "uint32 bits = as_int(a); return (a != a ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1)) >> 16;"
 
 
-def _cast(source: Source, x: str, old: DType, new: DType) -> str:
+def cast(source: Source, x: str, old: DType, new: DType) -> str:
     if old is new:
         return x
     if old.is_half:
         wide = f"from_half({x})" if old is float16 else f"as_float((int32)((uint32){x} << 16))"
-        return _cast(source, wide, float32, new)
+        return cast(source, wide, float32, new)
     if new.is_half:
         if old.is_integer and old.bits == 64:
             x = f"{source.function(f'sticky_{old.name}', old, [old], _TO_STICKY)}({x})"
@@ -121,7 +121,7 @@ def _complex(source: Source, dtype: DType, parts: Sequence[str]) -> str:
 def apply(source: Source, op: Op, dtype: DType, operands: Sequence[str], dtypes: Sequence[DType]) -> str:
     """The expression for an op whose result has `dtype`."""
     if op is ops.astype:
-        return _cast(source, operands[0], dtypes[0], dtype)
+        return cast(source, operands[0], dtypes[0], dtype)
     if op is ops.reinterpret:
         name = {"int32": "int", "int64": "long"}.get(dtype.name, type_name(dtype))
         return f"as_{name}({operands[0]})"

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from hotloop.backends.counters import COUNTERS
+from hotloop.backends.gpu.attention_kernel import JoinParts, TiledAttention, generate_attention, generate_join
 from hotloop.backends.gpu.control_kernels import Advance, Copy, generate_advance, generate_copy, generate_guard
 from hotloop.backends.gpu.driver import Driver
 from hotloop.backends.gpu.loop_grid import GridLoop
@@ -30,6 +31,8 @@ from hotloop.compiler.tasks import Guard
 GENERATORS: dict[type, Callable[[Any], Source]] = {
     GridLoop: generate_loop,
     TiledProduct: generate_product,
+    TiledAttention: generate_attention,
+    JoinParts: generate_join,
     RowAccess: generate_row_access,
     LastEqual: generate_last_equal,
     Merge: generate_merge,

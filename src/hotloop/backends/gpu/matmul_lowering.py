@@ -17,7 +17,7 @@ from hotloop.ir.reductions import sum_
 from hotloop.ir.sizes import Size, ceil_div, derived, hint, product
 
 _LARGEST_TILE = 64
-_ENOUGH_GROUPS = 128
+ENOUGH_GROUPS = 128
 _LEAST_PART = 128
 _LEAST_LIBRARY_WORK = 1 << 28
 """A library's call takes longer to make than a smaller product takes to run, and cannot join a graph for all sizes."""
@@ -56,13 +56,14 @@ def _lower_to_library(lowering: Lowering, a: View, b: View, result: View) -> Non
 def _tile(rows: int, columns: int, copies: int) -> tuple[int, int]:
     """The largest tile that still leaves work for the whole device."""
     height, width = (min(_LARGEST_TILE, max(SIDE, power_of_two(length))) for length in (rows, columns))
-    while ceil_div(rows, height) * ceil_div(columns, width) * copies < _ENOUGH_GROUPS and max(height, width) > SIDE:
+    while ceil_div(rows, height) * ceil_div(columns, width) * copies < ENOUGH_GROUPS and max(height, width) > SIDE:
         height, width = (height // 2, width) if height >= width else (height, width // 2)
     return height, width
 
 
-def _part_depth(depth: int, tiles: int, granule: int) -> int:
-    wanted = max(_LEAST_PART, ceil_div(depth, ceil_div(2 * _ENOUGH_GROUPS, tiles)))
+def part_length(depth: int, tiles: int, granule: int) -> int:
+    """How much of a long sum a group takes, so that few tiles still make work for the whole device."""
+    wanted = max(_LEAST_PART, ceil_div(depth, ceil_div(2 * ENOUGH_GROUPS, tiles)))
     return ceil_div(wanted, granule) * granule
 
 
@@ -83,7 +84,7 @@ def lower_product(has_library: bool, lowering: Lowering, node: Node, operands: S
         _lower_to_library(lowering, a, b, result)
         return with_addend(lowering, result, addend)
 
-    is_deep = hint(depth) >= 4 * _LEAST_PART and hint(result.size) < _ENOUGH_GROUPS * 2 * SIDE * SIDE * 2
+    is_deep = hint(depth) >= 4 * _LEAST_PART and hint(result.size) < ENOUGH_GROUPS * 2 * SIDE * SIDE * 2
     height, width = _tile(hint(rows), hint(columns), hint(batches) * (hint(depth) // _LEAST_PART if is_deep else 1))
     axes = [
         [collapse(dim for dims in batch for dim in dims) or ((1, 0),), outer, inner]
@@ -91,7 +92,7 @@ def lower_product(has_library: bool, lowering: Lowering, node: Node, operands: S
     ]
     kernel = TiledProduct(node.dtype, height, width, *(Operand(*map(len, operand)) for operand in axes))
     tiles = batches * derived(ceil_div, rows, height) * derived(ceil_div, columns, width)
-    part_depth = derived(_part_depth, depth, tiles, kernel.depth)
+    part_depth = derived(part_length, depth, tiles, kernel.depth)
     is_deep = is_deep and hint(part_depth) < hint(depth)
     part_depth, parts = (part_depth, derived(ceil_div, depth, part_depth)) if is_deep else (depth, 1)
 

@@ -16,6 +16,7 @@ typedef unsigned short float16_bits, bfloat16_bits;
 typedef struct { float real, imag; } complex64;
 typedef struct { double real, imag; } complex128;
 #define LEAST(a, b) ((a) < (b) ? (a) : (b))
+#define MOST(a, b) ((a) > (b) ? (a) : (b))
 """
 _NAMES = {
     "bool": "boolean",
