@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from hotloop.backends.gpu.attention_tiles import Tiles
 from hotloop.backends.gpu.elementwise import cast, literal
+from hotloop.backends.gpu.matmul_kernel import SIDE
 from hotloop.backends.gpu.prelude import GROUP_SIZE
 from hotloop.backends.gpu.source import Source, type_name
 from hotloop.ir.dtypes import DType, bool_, float32, float64, uint64
@@ -49,7 +50,7 @@ class TiledAttention(NamedTuple):
     drops: bool
     own: int
     other: int
-    """The rows that a group keeps, and those that it meets at a time: queries and keys, or for `BY_KEYS` the reverse."""
+    """The rows that a group keeps, and those that it meets at a time: queries and keys, or the reverse."""
     key_width: int
     value_width: int
     """The columns of a result that a group sums. A wider result has a group for each slab of so many."""
@@ -162,6 +163,15 @@ class _Generator:
     def _is_seen(self) -> str:
         return f"own < own_count && other < other_count && {self.key} - {self.query} <= reach"
 
+    def _add_mask(self) -> None:
+        source, tiles = self.source, self.tiles
+        down, across = ("mask_step", "mask_stride") if self.owns_keys else ("mask_stride", "mask_step")
+        corner = f"(own_first + y * {tiles.height}) * {down} + (other_first + x) * {across}"
+        source.line(f"GLOBAL const {type_name(self.stored['mask'])}* corner = mask + {corner};")
+        with tiles.each_own(), tiles.each_other():
+            element = tiles.widened("mask", f"corner[i * {down} + j * {SIDE} * {across}]")
+            source.line(f"if ({self._is_seen}) scores[i][j] += {element};")
+
     @contextlib.contextmanager
     def _each_tile(self) -> Iterator[None]:
         """Gives the tile's `scores`. A key may be at most `reach` further into the tile than a query that sees it."""
@@ -173,11 +183,10 @@ class _Generator:
                 f"const int reach = causal ? LEAST({query}_first - {key}_first, {beyond}) : {beyond};",
             )
             tiles.multiply("scores", *(("key", "query") if self.owns_keys else ("query", "key")), "depth")
-            mask = tiles.element("mask", f"({query}_first + {query}) * mask_stride + ({key}_first + {key}) * mask_step")
             with tiles.each_own(), tiles.each_other():
                 source.line(f"scores[i][j] = {self._is_seen} ? scores[i][j] * scale : {self.lowest};")
-            with source.block("if (masked)"), tiles.each_own(), tiles.each_other():
-                source.line(f"if ({self._is_seen}) scores[i][j] += {mask};")
+            with source.block("if (masked)"):
+                self._add_mask()
             yield
 
     def _store_for_queries(self, **values: str) -> None:
@@ -270,7 +279,9 @@ class _Generator:
     def generate(self) -> Source:
         self._locate()
         self._read_numbers()
-        {Pass.FORWARD: self._forward, Pass.BY_QUERIES: self._by_queries, Pass.BY_KEYS: self._by_keys}[self.kernel.role]()
+        {Pass.FORWARD: self._forward, Pass.BY_QUERIES: self._by_queries, Pass.BY_KEYS: self._by_keys}[
+            self.kernel.role
+        ]()
         return self.source
 
 

@@ -132,7 +132,9 @@ class _Attention:
             parts = self._step(role)
             for x in map(self.matrices.__getitem__, names):
                 shape = x.shape[1:]
-                results.append(x if parts is None else self._lowering.finish(sum_, x.block, parts, product(shape), shape))
+                results.append(
+                    x if parts is None else self._lowering.finish(sum_, x.block, parts, product(shape), shape)
+                )
         return results
 
 

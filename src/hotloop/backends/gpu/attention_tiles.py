@@ -50,7 +50,7 @@ class Tiles:
     ) -> None:
         self._source, self._dtype, self._stored, self._own, self._other = source, dtype, stored, own, other
         self.type, self.height, self.breadth = type_name(dtype), own // SIDE, other // SIDE
-        source.shared("stage", dtype, max((own + max(own, other)) * _PITCH, _STEP * widest))
+        source.shared("stage", dtype, max((own + max(own, other)) * _PITCH, _STEP * (widest | SIDE)))
         source.shared("weights", dtype, own * (other + _VECTOR))
         source.line(f"const int y = THREAD / {SIDE}, x = THREAD % {SIDE};")
 
@@ -74,25 +74,28 @@ class Tiles:
             self._source.line(f"const int column = (c / {run} * {SIDE} + x) * {run} + c % {run};")
             yield
 
-    def element(self, matrix: str, offset: str) -> str:
-        return cast(self._source, f"{matrix}[{offset}]", self._stored[matrix], self._dtype)
+    def widened(self, matrix: str, element: str) -> str:
+        return cast(self._source, element, self._stored[matrix], self._dtype)
 
     @contextlib.contextmanager
     def _each_load(self, piece: _Piece) -> Iterator[None]:
         with self._source.unrolled("n", piece.loads):
-            position = f"(THREAD + n * {GROUP_SIZE})"
-            self._source.line(f"const int down = {position} / {piece.width}, across = {position} % {piece.width};")
+            across = piece.width // SIDE
+            self._source.line(f"const int down = n / {across} * {SIDE}, across = n % {across} * {SIDE};")
             yield
 
     def _fetch(self, pieces: Sequence[_Piece], step: str) -> None:
-        for piece in pieces:
-            name = piece.matrix
-            with self._each_load(piece):
-                element = self.element(name, f"{piece.corner} + down * {name}_stride + across")
-                self._source.line(
-                    f"const int step = {step};",
-                    f"{name}_next[n] = down < {piece.rows_left} && across < {piece.columns_left} ? {element} : 0;",
-                )
+        """A thread's elements lie at the same distances from its first as any other's, which spares registers."""
+        source = self._source
+        with source.block():
+            source.line(f"const int step = {step};")
+            for piece in pieces:
+                name, type = piece.matrix, type_name(self._stored[piece.matrix])
+                source.line(f"GLOBAL const {type}* {name}_at = {name} + {piece.corner} + y * {name}_stride + x;")
+                with self._each_load(piece):
+                    exists = f"down < {piece.rows_left} - y && across < {piece.columns_left} - x"
+                    element = self.widened(name, f"{name}_at[down * {name}_stride + across]")
+                    source.line(f"{name}_next[n] = {exists} ? {element} : 0;")
 
     @contextlib.contextmanager
     def _each_level(self, pieces: Sequence[_Piece], depth: str) -> Iterator[None]:
@@ -100,16 +103,26 @@ class Tiles:
         with source.block():
             source.line(*(f"{self.type} {piece.matrix}_next[{piece.loads}];" for piece in pieces))
             self._fetch(pieces, "0")
-            with source.block(f"for (int at = 0; at < {depth}; at += {_STEP})"):
+            # No depth is zero. Barriers in a loop that might be skipped take PoCL five times as long to compile.
+            source.line("int at = 0;")
+            with source.block("do"):
                 source.line("BARRIER;")
                 for piece in pieces:
                     with self._each_load(piece):
-                        source.line(f"stage[{piece.place} + down * {piece.pitch} + across] = {piece.matrix}_next[n];")
+                        place = f"{piece.place} + (y + down) * {piece.pitch} + x + across"
+                        source.line(f"stage[{place}] = {piece.matrix}_next[n];")
                 source.line("BARRIER;")
                 # The next step's loads are under way while this one multiplies.
                 self._fetch(pieces, f"at + {_STEP}")
-                with source.unrolled("level", _STEP):
+                # Unrolled further, the reads of shared memory would crowd the sums out of the registers.
+                source.line("#pragma unroll 1")
+                with (
+                    source.block(f"for (int vector = 0; vector < {_STEP // _VECTOR}; ++vector)"),
+                    source.unrolled("lane", _VECTOR),
+                ):
+                    source.line(f"const int level = vector * {_VECTOR} + lane;")
                     yield
+            source.line(f"while ((at += {_STEP}) < {depth});")
 
     def _along_rows(self, matrix: str, side: str, depth: str, place: int) -> _Piece:
         height, corner = self._own if side == "own" else self._other, f"{side}_first * {matrix}_stride + step"
@@ -146,10 +159,12 @@ class Tiles:
         with self.each_own(), self.each_other():
             source.line(f"weights[own * {pitch} + other] = {weights}[i][j];")
         corner = f"(other_first + step) * {matrix}_stride + slab * {width}"
-        piece = _Piece(matrix, _STEP, width, 0, width, corner, "other_count - step", f"{depth} - slab * {width}")
+        # The two rows that a warp writes start in different halves of the banks.
+        line = width | SIDE
+        piece = _Piece(matrix, _STEP, width, 0, line, corner, "other_count - step", f"{depth} - slab * {width}")
         with self._each_level([piece], "other_count"), self.each_own(), self.each_column(width):
             total = f"{name}_sums[i][c]"
-            source.line(f"{total} = fma(weights[own * {pitch} + at + level], stage[level * {width} + column], {total});")
+            source.line(f"{total} = fma(weights[own * {pitch} + at + level], stage[level * {line} + column], {total});")
 
     def store_sums(self, name: str, factor: str, depth: str, width: int) -> None:
         with self.each_own(), self.each_column(width):
