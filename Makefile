@@ -2,8 +2,13 @@
 
 PYTHON ?= python3
 BIN := .venv/bin
+# The t stands for the free-threaded build.
+PYTHONS := 3.12 3.13 3.14 3.14t
+OTHERS := $(CURDIR)/.environments
+CREATE := micromamba create --yes --quiet --override-channels --channel conda-forge --prefix
+WITHOUT_PYTORCH := -m pytest -p without_pytorch -n 2 --dist worksteal
 
-.PHONY: demo test test-pretrained lint bench cuda
+.PHONY: demo test test-pretrained test-pythons test-arm lint bench cuda
 # Two installs into one environment would corrupt it.
 .NOTPARALLEL:
 
@@ -17,6 +22,22 @@ test: .venv/installed-test
 test-pretrained: .venv/installed-test .venv/installed-pretrained
 	$(BIN)/python -m pytest tests/examples/against_transformers.py -k minilm
 	$(BIN)/python -m pytest tests/torch_programs/against_transformers.py -k 'llama or bert or trainer'
+
+# Kernels don't depend on Python, so these runs share one cache of them.
+test-pythons: $(PYTHONS:%=$(OTHERS)/python%/installed)
+	kernels=$$(mktemp -d) && trap 'rm -r $$kernels' EXIT && \
+	export HOTLOOP_TEST_CACHE_DIR=$${HOTLOOP_TEST_CACHE_DIR:-$$kernels} && \
+	for version in $(PYTHONS); do $(OTHERS)/python$$version/bin/python $(WITHOUT_PYTORCH) || exit; done
+
+# This build of QEMU also emulates the programs that the emulated one starts. The Neoverse N1 is Graviton 2's core.
+test-arm: export QEMU_EXECVE := $(OTHERS)/qemu/bin/qemu-execve-aarch64
+test-arm: export QEMU_LD_PREFIX := $(OTHERS)/arm/aarch64-conda-linux-gnu/sysroot
+test-arm: export QEMU_CPU ?= neoverse-n1
+test-arm: export PYTHONPATH := $(CURDIR)/src
+test-arm: $(OTHERS)/arm/installed
+	$(QEMU_EXECVE) $(OTHERS)/arm/bin/python $(WITHOUT_PYTORCH) -k 'not opencl' \
+		tests/arrays/test_primitives.py tests/arrays/test_matmul.py tests/arrays/test_thread_counts.py \
+		tests/backends/cpu/test_pool.py tests/runtime/test_flight.py tests/test_workloads.py
 
 lint: .venv/installed-lint
 	$(BIN)/ruff check .
@@ -44,3 +65,17 @@ $(BIN)/pip:
 .venv/installed-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
 	@touch $@ .venv/installed
+
+# Wheels only, since safetensors has free-threaded ones only in a prerelease, and its source needs Rust.
+$(OTHERS)/python%/installed: pyproject.toml
+	$(CREATE) $(@D) pip $(if $(filter %t,$*),python-freethreading=$(*:t=),python=$* python-gil)
+	$(@D)/bin/python -m pip install --quiet --only-binary :all: --editable '.[test-without-torch]'
+	@touch $@
+
+$(OTHERS)/arm/installed: pyproject.toml | $(BIN)/pip
+	$(CREATE) $(OTHERS)/qemu qemu-execve-aarch64
+	$(CREATE) $(@D) --platform linux-aarch64 python=3.12 sysroot_linux-aarch64
+	PYTHONPATH= $(BIN)/python -m pip install --quiet --target $(@D)/lib/python3.12/site-packages --upgrade --no-compile \
+		--python-version 3.12 --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 --only-binary :all: \
+		. pytest pytest-xdist hypothesis
+	@touch $@
