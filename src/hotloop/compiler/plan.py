@@ -88,7 +88,8 @@ def urgent_steps(steps: Sequence[Step], urgent: Sequence[Block]) -> list[Step]:
     """Leaving a tail cuts the chains that cross into it, which pays only while recording is a large part of a step."""
     head = _needed_for(steps, urgent)
     total, head_work = (sum(hint(step.work) for step in listed) for listed in (steps, head))
-    return head if total - head_work >= _LEAST_TAIL_WORK and total <= _MOST_SPLIT_WORK else list(steps)
+    is_cheap_to_cut = not urgent or total <= _MOST_SPLIT_WORK
+    return head if total - head_work >= _LEAST_TAIL_WORK and is_cheap_to_cut else list(steps)
 
 
 def build_plan(

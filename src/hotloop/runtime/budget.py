@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from hotloop.ir.updates import UPDATES
+from hotloop.ir.differentiation import pullback
+from hotloop.ir.updates import UPDATES, VIEWS
 from hotloop.runtime.events import call_site
 from hotloop.runtime.flush import drop_computed_part, flush, flush_and_report
 from hotloop.runtime.ownership import holders
 from hotloop.runtime.periods import find_runs
-from hotloop.runtime.trace import LOOP_BUDGET, PINNED_BYTES_BUDGET, REGISTER_BUDGET, SCALAR_LOOP_BUDGET, THREAD, Trace
+from hotloop.runtime.trace import AHEAD_BUDGET, LOOP_BUDGET, PINNED_BYTES_BUDGET, REGISTER_BUDGET, SCALAR_LOOP_BUDGET, THREAD, Trace
 from hotloop.runtime.tree import TREE
 from hotloop.runtime.values import HOST, Value
 
 _LATEST_ENTRIES, _FEW_NUMBERS = 256, 16
+_LEAST_WEIGHT_BYTES, _WEIGHTS_PER_RESULT = 8 << 20, 8
 
 
 def note_input_bytes(trace: Trace) -> None:
     """Called each time a budget's worth of inputs has been added. Those that the user holds anyway don't count."""
-    trace.input_bytes = 0
+    trace.most_input_bytes = trace.input_bytes + PINNED_BYTES_BUDGET
     inputs = tuple(trace.inputs)
     # The one holder is the dictionary of inputs.
     pinned = sum(value.type.nbytes for count, value in zip(holders(inputs), inputs, strict=True) if count <= 1)
@@ -45,6 +47,23 @@ def _end_of_scalar_turn(trace: Trace) -> int:
     return _end_of_turn(trace) if is_scalar and not trace.recorder.recomputes else 0
 
 
+def _is_decoding(trace: Trace) -> bool:
+    """Whether it infers on the host from large weights to small results. That takes about as long as recording it."""
+    if trace.input_bytes < _LEAST_WEIGHT_BYTES or trace.recorder.recomputes:
+        return False
+    recorded = TREE.recorded(trace.node)
+    if recorded.is_decoding is None:
+        forms = {x.form for x in recorded.instructions}
+        ops = [x for x in recorded.instructions if x.form.op not in VIEWS and x.form.op not in UPDATES]
+        recorded.is_decoding = (
+            recorded.devices == {HOST}
+            and not any(x.is_tracked or x.op is pullback or x.is_loop for x in forms)
+            and _WEIGHTS_PER_RESULT * sum(trace.entries[x.first].type.nbytes for x in ops if not x.like)
+            <= trace.input_bytes
+        )
+    return recorded.is_decoding
+
+
 def after_op(trace: Trace, register: int) -> None:
     """The first cut waits for the end of a turn, so that the pieces share the turn's plans.
 
@@ -56,6 +75,10 @@ def after_op(trace: Trace, register: int) -> None:
         trace.sites[register] = call_site()
     if trace.updates:
         return  # A cut would let some of an optimizer's groups take their step without the others.
+    if register >= trace.budget == AHEAD_BUDGET and not trace.runs_ahead:
+        end = _end_of_turn(trace) if _is_decoding(trace) else 0
+        trace.budget, trace.runs_ahead = end or SCALAR_LOOP_BUDGET, bool(end)
+        trace.limit = trace.limit and trace.budget
     if register >= trace.budget == SCALAR_LOOP_BUDGET:
         trace.budget = _end_of_scalar_turn(trace) or REGISTER_BUDGET
         trace.limit = trace.limit and trace.budget
@@ -72,13 +95,13 @@ def after_op(trace: Trace, register: int) -> None:
         site = call_site(), ops
         # Until a write returns, the tensor holds its old value, which a cut would have to copy.
         would_copy = not trace.is_overfull and any(op in UPDATES for op in ops)
-        if (trace.loop_site in (None, site) and not would_copy) or register >= 2 * REGISTER_BUDGET:
+        if trace.runs_ahead and not would_copy:
+            trace.is_piece = TREE.recorded(trace.node).runs_ahead = True
+            flush()
+        elif (trace.loop_site in (None, site) and not would_copy) or register >= 2 * REGISTER_BUDGET:
             trace.is_piece = True
             flush()
             following = THREAD.trace
             following.is_piece = True
-            following.loop_site, following.budget, following.limit = (
-                site,
-                LOOP_BUDGET,
-                min(following.limit, LOOP_BUDGET),
-            )
+            following.loop_site, following.budget = site, LOOP_BUDGET
+            following.limit = following.limit and LOOP_BUDGET

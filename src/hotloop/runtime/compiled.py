@@ -257,7 +257,7 @@ class Compilation:
             self.planner.history.add(key, entries, recorded)
             spare = spare_inputs(recorded, entries)
             # After an optimizer's step the user reads forward values, such as the loss, and seldom gradients.
-            urgent = [not updated or recorded.like(register) == register for register in self.outputs]
+            urgent = [not recorded.runs_ahead and (not updated or recorded.like(r) == r) for r in self.outputs]
             plan = self.planner.build(key, Wishes(spare | updated, urgent, steady_inputs(recorded, entries) - spare))
             # Weights stay where they are from now on, so this is the time to place them well.
             for register in spare & updated:

@@ -156,7 +156,8 @@ class Rolled:
                 plan.check_types(*([types[registers[n]] for n in x] for x in (plan.inputs, plan.outputs)))
         linkage.feed.check_buffers(self._recorded, entries)
         outputs = [types[register] for register in self._outputs]
-        signature = Signature(linkage.output_positions, [x.dtype for x in outputs], linkage.number_format)
+        late = linkage.output_positions if self._recorded.runs_ahead else None
+        signature = Signature(linkage.output_positions, [x.dtype for x in outputs], linkage.number_format, late)
         shapes = [types[register].shape for register in linkage.feed.inputs], [x.shape for x in outputs]
         runner = linker(*linkage.invocations(sizing.routines, types), signature, *shapes)
         binding = Binding(linkage.feed, runner, linkage.first_calls, len(self.cut.calls))

@@ -17,7 +17,12 @@ _LEAST_BYTES = 32 << 10
 
 
 def _candidates(recorded: Recorded, entries: Sequence[Any]) -> Iterable[int]:
-    """The large inputs of a trace that only infers. In training, weights change before they are read again."""
+    """The large inputs of a trace that only infers. In training, weights change before they are read again.
+
+    The pieces that run ahead have none, or each would add a trace's worth of packed weights.
+    """
+    if recorded.runs_ahead:
+        return ()
     large = [
         r for r in recorded.arguments[TENSOR] if entries[r].type.nbytes >= _LEAST_BYTES and entries[r].data is not None
     ]

@@ -17,7 +17,7 @@ from hotloop.runtime.failures import current_task, failure_of
 from hotloop.runtime.flush import READ_IN_JIT, compute_aside
 from hotloop.runtime.forms import infer
 from hotloop.runtime.reentry import STEPS_UNDER_WAY, interrupting, settle
-from hotloop.runtime.trace import PINNED_BYTES_BUDGET, THREAD, Handle, Recorder, Trace
+from hotloop.runtime.trace import THREAD, Handle, Recorder, Trace
 from hotloop.runtime.tree import TREE, Instruction, make_instruction
 from hotloop.runtime.values import NUMBER_TYPES, OperandType, Value, new_value
 
@@ -40,7 +40,7 @@ def add_input(trace: Trace, value: Value) -> int:
     entries.append(value)
     register = trace.inputs[value] = len(entries) - 1
     trace.input_bytes += value.type.nbytes
-    if trace.input_bytes > PINNED_BYTES_BUDGET:
+    if trace.input_bytes > trace.most_input_bytes:
         note_input_bytes(trace)
     return register
 

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 MODES = ("auto", "eager", "compile")
 
+AHEAD_BUDGET = 1 << 9
+"""For the layers of a model that decodes. Each piece runs on the other cores while Python records the next."""
 REGISTER_BUDGET = 1 << 14
 SCALAR_LOOP_BUDGET = 1 << 12
 """For a loop on a few numbers. A longer trace would fuse no better, and would keep Python's collector busy."""
@@ -83,10 +85,10 @@ class Trace:
 
     __slots__ = (
         *("entries", "failures", "hooks", "inputs", "node", "recorder", "sites", "view_cache", "view_reads"),
-        *("backward_passes", "budget", "input_bytes", "is_overfull", "limit", "loop_site"),
+        *("backward_passes", "budget", "input_bytes", "is_overfull", "limit", "loop_site", "most_input_bytes"),
         *("is_repeatable", "is_replayed", "reason_to_plan_step", "state_changes", "updates", "writes"),
         *("computed_early", "graded_leaves", "is_mostly_computed", "tasks"),
-        *("drawn", "is_cold", "is_familiar", "is_in_tree", "is_piece", "is_readable"),
+        *("drawn", "is_cold", "is_familiar", "is_in_tree", "is_piece", "is_readable", "runs_ahead"),
     )
 
     def __init__(self, recorder: Recorder) -> None:
@@ -94,8 +96,8 @@ class Trace:
         self.node = TREE.root
         self.entries: list[Any] = [None]
         self.inputs: dict[Value, int] = {}
-        self.input_bytes = 0
-        self.limit = 0 if recorder.mode == "eager" or recorder.observer else SCALAR_LOOP_BUDGET
+        self.input_bytes, self.most_input_bytes = 0, PINNED_BYTES_BUDGET
+        self.limit = 0 if recorder.mode == "eager" or recorder.observer else AHEAD_BUDGET
         """From this register on, the recorder calls `after_op`."""
         self.sites: dict[int, Site] | None = None if recorder.observer is None else {}
         """The user's line behind each op, by its result, while something observes."""
@@ -112,6 +114,8 @@ class Trace:
         """It has been found not to deserve a plan yet."""
         self.is_piece = False
         """It is part of a loop, or of a backward pass, that was cut for its length."""
+        self.runs_ahead = False
+        """It ends at its budget, and nothing waits for its results."""
         self.is_readable = True
         """False under `jit`, where what the function learnt from a tensor's elements would go stale."""
         self.drawn: int | None = None
@@ -119,7 +123,8 @@ class Trace:
         self.is_repeatable = True
         """False once Python has run that a replay would have to run too."""
         self.backward_passes = 0
-        self.budget = SCALAR_LOOP_BUDGET
+        self.budget = AHEAD_BUDGET
+        """Each budget gives way to the next larger one, unless the trace is of its kind."""
         self.writes: list[tuple[int, int]] = []
         """The register of a result, and of the value that it replaced in its handle."""
         self.graded_leaves: list[Leaf] = []

@@ -89,6 +89,9 @@ class Recorded:
         self.ending: Any = None
         self.account: Any = None
         self.end_of_turn: int | None = None
+        self.is_decoding: bool | None = None
+        """As judged at the first sizes, so that a growing cache of keys does not move the cuts."""
+        self.runs_ahead = False
 
     @staticmethod
     def of(instructions: Sequence[Instruction]) -> Recorded:

@@ -44,7 +44,7 @@ class CpuExecutable:
         table = Table(plan, store, header(layout.arena_bytes, len(positions), layout.most_scratch_bytes))
         launch_count = table.add_list(plan, plan.head) + table.add_list(plan, plan.tail)
         self.kept, self.clocks, self._words = table.kept, table.clocks, SizedWords([*table.words, launch_count])
-        self.sizes = self._words.sizes
+        self.sizes, self.can_fail = self._words.sizes, plan.can_fail
 
     def routine(self, values: Sequence[int]) -> Routine:
         return Routine(self, self._words.filled(values))
@@ -57,13 +57,13 @@ class CpuExecutable:
 class Routine:
     """A plan's table at fixed sizes. Its last word is the number of launches that it makes."""
 
-    __slots__ = ("_executable", "address", "arena_bytes", "launch_count", "scratch_bytes", "table")
+    __slots__ = ("_executable", "address", "arena_bytes", "can_fail", "launch_count", "scratch_bytes", "table")
 
     def __init__(self, executable: CpuExecutable, table: Array) -> None:
         self._executable, self.table = executable, table
         self.address: int = table.ctypes.data + HEADER_WORDS * table.itemsize
         self.arena_bytes, _, self.scratch_bytes = table[:HEADER_WORDS].tolist()
-        self.launch_count = int(table[-1])
+        self.launch_count, self.can_fail = int(table[-1]), executable.can_fail
 
     def read_clocks(self) -> list[tuple[Step, float]]:
         clocks = self._executable.clocks

@@ -30,10 +30,13 @@ def link(
     input_shapes: Shapes,
     output_shapes: Shapes,
 ) -> NativeCall:
-    """The routines take turns with the part of the arena that follows the values."""
+    """The routines take turns with the part of the arena that follows the values.
+
+    If any outputs may be late, the tail begins after the last routine that can fail.
+    """
     words: list[int] = []
     routines: dict[Routine, None] = {}
-    kept, launch_count = list[Library](), 0
+    kept, launch_count, fallible_words = list[Library](), 0, 0
     for routine, places, numbers in invocations:
         if isinstance(routine, int):
             kept = kept or [*store.libraries([Copy()]).values()]
@@ -46,6 +49,7 @@ def link(
             words += (6 + 2 * count, CALL, 1, routine.address, count, 0, NUMBERS, numbers, ARENA, value_bytes)
             words += places
             launch_count += routine.launch_count
+            fallible_words = len(words) if routine.can_fail else fallible_words
 
     def read_clocks() -> list[tuple[Step, float]]:
         return [reading for routine in routines for reading in routine.read_clocks()]
@@ -53,5 +57,6 @@ def link(
     arena_bytes = value_bytes + max(routine.arena_bytes for routine in routines)
     buffer_count = len(input_shapes) + len(output_shapes)
     start = hints(header(arena_bytes, buffer_count, max(routine.scratch_bytes for routine in routines)))
-    table = np.array([*start, *words, 0, 0, launch_count], np.int64)
+    words.insert(len(words) if signature.late_positions is None else fallible_words, 0)
+    table = np.array([*start, *words, 0, launch_count], np.int64)
     return NativeCall(table, signature, input_shapes, output_shapes, read_clocks, kept)
