@@ -118,3 +118,19 @@ def test_attention_in_blocks_agrees_with_its_definition(monkeypatch, block, caus
         results.append([result.detach(), *[x.grad for x in tensors]])
     for whole, in_blocks in zip(*results):
         assert_close(in_blocks, whole)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("product", [F.linear, lambda x, w: x @ w.T], ids=["linear", "matmul"])
+def test_a_large_16_bit_weight_is_never_widened_whole(tier, product, dtype):
+    dtype = getattr(hl, dtype).numpy
+    x, w, found = whole_numbers((2, 1, 301), dtype), whole_numbers((9001, 301), dtype, 1), []
+    tensors = hl.asarray(x), hl.asarray(w)
+
+    def run():
+        found[:] = [product(*tensors).numpy()]
+
+    run()
+    # The eager mode stores the transpose.
+    assert peak_bytes(run) < w.nbytes * 1.5
+    assert (found[0] == (x.astype(np.float32) @ w.astype(np.float32).T).astype(dtype)).all()

@@ -1,12 +1,14 @@
 """The end of a small step runs while Python goes on, and nothing can tell."""
 
+import contextlib
 import copy
 import pickle
 
+import numpy as np
 import pytest
-from counting import run_python
+from counting import counted, run_python
 from models import Classifier, labels, normal, trainer
-from tiers import elements, forget_traces, threads
+from tiers import assert_close, elements, forget_traces, sample, threads
 
 import hotloop as hl
 from hotloop.backends.flight import FLIGHT
@@ -71,3 +73,67 @@ def test_a_fork_or_an_exit_waits_for_it():
     """
     in_child, in_parent = run_python(source, HOTLOOP_NUM_THREADS=2)
     assert in_child == in_parent
+
+
+class Decoder:
+    """Many layers on one token, from more weights than the budget for running ahead asks for."""
+
+    def __init__(self, depth, width=256):
+        self.weights = [hl.asarray(sample((width, width), "float32", n) / 16) for n in range(depth)]
+        self.table = hl.asarray(sample((5, width), "float32"))
+
+    def layers(self, xp, h, weights):
+        for weight in weights:
+            h = h * 0.5 + xp.tanh((h / xp.sqrt(xp.mean(h * h) + 1)) @ weight.T)
+            yield h
+
+    def states(self, token):
+        return self.layers(hl, hl.take(self.table, hl.asarray([token]) + 0, axis=0), self.weights)
+
+    def expected(self, token):
+        return list(self.layers(np, self.table.numpy()[[token]], [elements(w) for w in self.weights]))
+
+
+@pytest.mark.parametrize("thread_count", [1, 3])
+def test_the_layers_of_a_decoder_run_while_later_ones_are_recorded(rolling, thread_count):
+    decoder = Decoder(130)
+    with threads(thread_count), hl.mode("compile"):
+        for token in range(5):
+            with counted() as change:
+                states, in_flight = zip(*[(h, FLIGHT.finish is not None) for h in decoder.states(token)])
+            for ours, theirs in zip(states, decoder.expected(token), strict=True):
+                assert_close(ours, theirs, 1e-4)
+    assert (change.flushes, change.plans_built, change.reference_launches) == (4, 0, 0)
+    assert any(in_flight) == (thread_count > 1)
+
+
+def test_a_result_that_is_still_running_ahead_is_waited_for(rolling):
+    decoder = Decoder(130)
+    with threads(2), hl.mode("compile"):
+        for token in range(5):
+            hl.sync()
+            computed, expected = [], decoder.expected(token)
+            for h in decoder.states(token):
+                if FLIGHT.finish is not None:
+                    break
+                computed.append(h)
+            assert_close(computed[-1], expected[len(computed) - 1], 1e-4)
+            assert len(computed) < 50
+
+
+def test_a_bad_index_in_a_piece_that_runs_ahead_loses_only_its_token(rolling):
+    decoder = Decoder(130)
+    with threads(2), hl.mode("compile"):
+        for token in (0, 1, 5, 2):
+            with pytest.raises(IndexError) if token == 5 else contextlib.nullcontext():
+                *_, last = decoder.states(token)
+                assert_close(last.numpy(), decoder.expected(token)[-1], 1e-4)
+
+
+def test_a_trace_that_tracks_gradients_is_left_whole():
+    decoder = Decoder(130)
+    decoder.weights[0].requires_grad_()
+    with counted() as change:
+        *_, last = decoder.states(0)
+        last.sum().item()
+    assert change.flushes == 1

@@ -8,7 +8,15 @@ from hotloop.runtime.events import call_site
 from hotloop.runtime.flush import drop_computed_part, flush, flush_and_report
 from hotloop.runtime.ownership import holders
 from hotloop.runtime.periods import find_runs
-from hotloop.runtime.trace import AHEAD_BUDGET, LOOP_BUDGET, PINNED_BYTES_BUDGET, REGISTER_BUDGET, SCALAR_LOOP_BUDGET, THREAD, Trace
+from hotloop.runtime.trace import (
+    AHEAD_BUDGET,
+    LOOP_BUDGET,
+    PINNED_BYTES_BUDGET,
+    REGISTER_BUDGET,
+    SCALAR_LOOP_BUDGET,
+    THREAD,
+    Trace,
+)
 from hotloop.runtime.tree import TREE
 from hotloop.runtime.values import HOST, Value
 

@@ -47,6 +47,15 @@ def _patch_product(viewed: Array, other: Array, *, transposed: bool) -> Array:
     return result
 
 
+def product_by_narrow(a: Array, b: Array) -> Array:
+    """`a @ b` for a 16-bit `b`, of which some columns are widened at a time: at least as many as `a` has rows."""
+    result = np.empty((*a.shape[:-1], b.shape[-1]), a.dtype)
+    step = max(1, a.shape[-2], BLOCK_ELEMENTS // math.prod(b.shape[:-1]))
+    for columns in (slice(first, first + step) for first in range(0, b.shape[-1], step)):
+        result[..., columns] = a @ b[..., columns].astype(a.dtype)
+    return result
+
+
 def _dropout_factors(like: Array, first: int, start: Array, probability: Array) -> Any:
     """What `ir.random.drop` multiplies by, from element `first` of its draw on."""
     word = np.arange(first + 1, first + 1 + like.size, dtype=np.uint64) * GAMMA + start.astype(np.uint64)

@@ -5,16 +5,17 @@ from __future__ import annotations
 import functools
 import math
 import operator
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
 
-from hotloop.backends.reference.blockwise import BLOCKWISE_KERNELS, goes_by_blocks
+from hotloop.backends.reference.blockwise import BLOCK_ELEMENTS, BLOCKWISE_KERNELS, goes_by_blocks, product_by_narrow
 from hotloop.backends.reference.kernels import KERNELS, Array, numpy_index
 from hotloop.ir import elementwise, movement
 from hotloop.ir.contraction import matrix_product
-from hotloop.ir.dtypes import float32, float64
+from hotloop.ir.dtypes import bfloat16, float16, float32, float64
 from hotloop.ir.graph import CONSTANT, IOTA, PARAMETER, RESULT, SIZE, Attributes, Graph, Node, Op, live_nodes
 from hotloop.ir.sizes import Shape, hint, hints
 from hotloop.ir.sorting import argsort
@@ -83,6 +84,21 @@ def _updates_in_place(nodes: Sequence[Node], results: Sequence[Node], copied: Co
     return {node for node in last_uses if node.operands[0] in updates or node.operands[0] in parameters}
 
 
+def _products_that_widen(nodes: Sequence[Node], results: Sequence[Node]) -> dict[Node, Callable[..., Any]]:
+    """Kernels by which a product widens its large 16-bit second operand itself, where nothing else reads it wide."""
+    readers = Counter([*results, *(operand for node in nodes for operand in node.operands)])
+    kernels: dict[Node, Callable[..., Any]] = {}
+    for node in nodes:
+        if node.op is matrix_product and node.dtype is float32:
+            x = node.operands[1]
+            while x.op in (movement.permute_dims, movement.reshape) and readers[x] == 1:
+                x = x.operands[0]
+            is_widened = x.op is elementwise.astype and x.operands[0].dtype in (float16, bfloat16)
+            if is_widened and readers[x] == 1 and hint(x.type.size) > BLOCK_ELEMENTS:
+                kernels |= {x: np.asarray, node: product_by_narrow}
+    return kernels
+
+
 def _iota(type: Type) -> Any:
     return np.arange(hint(type.size), dtype=type.dtype.numpy).reshape(hints(type.shape))
 
@@ -103,6 +119,7 @@ def _function(parameters: str, first_lines: list[str], given: Sequence[Node], ro
     namespace: dict[str, Any] = {"np": np}
     copied = slices_to_copy(nodes, results)
     lines, in_place = first_lines, _updates_in_place(nodes, results, copied)
+    widening = _products_that_widen(nodes, results)
     for node in nodes:
         name = names[node]
         if node.op is PARAMETER:
@@ -112,7 +129,7 @@ def _function(parameters: str, first_lines: list[str], given: Sequence[Node], ro
             namespace[f"k{name}"] = node.dtype.numpy.type((node.attributes or node.sizes)[0])
             lines.append(f"{name} = k{name}")
         else:
-            namespace[f"k{name}"] = _kernel(node, node in in_place)
+            namespace[f"k{name}"] = widening.get(node) or _kernel(node, node in in_place)
             lines.append(f"{name} = k{name}({', '.join(names[x] for x in node.operands)})")
         lines += [f"{name} = np.array({name})"] * (node in copied)
         # A long op, such as an optimizer's update, would otherwise keep all its intermediates to its end.
