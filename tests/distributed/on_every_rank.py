@@ -14,6 +14,7 @@ from tiers import assert_close
 import hotloop as hl
 import hotloop.nn.functional as F
 from hotloop import nn, optim
+from hotloop.backends.cpu.cores import allowance, fair_share
 from hotloop.distributed import DataParallel, all_gather, all_reduce, barrier, broadcast, buckets, rank, world_size
 from hotloop.distributed.world import world
 
@@ -283,6 +284,15 @@ def ranks_share_the_cores():
     assert hl.get_num_threads() == max(1, int(os.environ["THREADS_ALONE"]) // world_size())
 
 
+@case
+def mpi4py_works_as_it_does_alone():
+    from mpi4py import MPI
+
+    assert (MPI.COMM_WORLD.allreduce(1), MPI.Query_thread()) == (world_size(), MPI.THREAD_MULTIPLE)
+    with pytest.raises(MPI.Exception):
+        MPI.COMM_WORLD.send(0, dest=world_size())
+
+
 def _in_a_child():
     with pytest.raises(RuntimeError, match="only a rank can take part"):
         barrier()
@@ -310,6 +320,13 @@ def on_a_device(device):
     assert (gradient.device, total.device) == (device, device)
     assert (gradient.tolist(), total.item()) == ([[1.5, 1.5]], 4)
     assert_same_everywhere(model.parameters())
+
+
+def on_a_host_of_its_own(cores):
+    gradients_accumulate()
+    assert all_reduce(np.full(1_000_000, rank() + 1, np.float32)).numpy().tolist() == [3] * 1_000_000
+    assert os.sched_getaffinity(0) == cores
+    assert hl.get_num_threads() == fair_share(allowance(), [])
 
 
 def main(names):

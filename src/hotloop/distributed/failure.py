@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import signal
 import sys
 import time
 from collections.abc import Callable
@@ -23,9 +22,9 @@ def end_job(reason: str, abort: Callable[[], object]) -> None:
 
 
 def end_job_on_error(who: str, abort: Callable[[], object]) -> None:
-    """The exception is shown as it would have been. Of two such calls, the later one counts."""
+    """The exception is shown as it would have been."""
     process = os.getpid()
-    show = getattr(sys.excepthook, "show", sys.excepthook)
+    show = sys.excepthook
 
     def fail(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
         try:
@@ -34,10 +33,4 @@ def end_job_on_error(who: str, abort: Callable[[], object]) -> None:
             if os.getpid() == process:
                 end_job(f"{who} failed with {kind.__name__}", abort)
 
-    fail.show = show  # type: ignore[attr-defined]
     sys.excepthook = fail
-
-
-def die_by_signal() -> None:
-    """MPICH's launcher overlooks the exit status of a rank that has not started MPI, but not a signal."""
-    os.kill(os.getpid(), signal.SIGKILL)

@@ -1,4 +1,4 @@
-"""The world on MPI. Importing this starts MPI.
+"""The world on MPI.
 
 MPI hangs or mixes up data when ranks make different calls. So every exchange opens with one and the same call, which
 compares the ranks' purposes, and leaving the job is a purpose like any other.
@@ -20,6 +20,7 @@ from mpi4py import MPI
 
 from hotloop.backends.cpu import cores, pool
 from hotloop.backends.reference.kernels import Array
+from hotloop.distributed import binding
 from hotloop.distributed.failure import end_job, end_job_on_error
 from hotloop.distributed.world import T, World
 
@@ -59,6 +60,7 @@ class MpiWorld(World):
         end_job_on_error(f"rank {self.rank}", _abort)
         atexit.register(self._leave)
 
+        binding.release(self.gather(binding.is_asked_for()), is_final=True)
         host = MPI.Intracomm(self._ranks.Split_type(MPI.COMM_TYPE_SHARED))
         allowances = host.allgather(cores.allowance())
         del allowances[host.Get_rank()]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import os
 import threading
@@ -10,7 +11,7 @@ from contextlib import AbstractContextManager
 from typing import TypeVar
 
 from hotloop.backends.reference.kernels import Array
-from hotloop.distributed.failure import die_by_signal, end_job_on_error
+from hotloop.distributed.launcher import MPICH_SIZE, OPEN_MPI_SIZE
 
 T = TypeVar("T")
 
@@ -47,6 +48,17 @@ class World:
         return [item]
 
 
+def _start_mpi(evidence: str) -> World:
+    from hotloop.distributed import absence, library
+
+    library.load(evidence)
+    from hotloop.distributed.mpi import MpiWorld
+
+    with absence.watching_for_absence():
+        library.start()
+        return MpiWorld()
+
+
 def _join() -> World:
     if parent := os.environ.get(_PARENT_VARIABLE):
         return World(*map(int, parent.split("/")))
@@ -62,11 +74,7 @@ def _join() -> World:
     if name is None or is_alone:
         return World()
     evidence = f"a launcher started this process ({name}={os.environ[name]})"
-    try:
-        from hotloop.distributed.mpi import MpiWorld
-    except (ImportError, RuntimeError) as error:
-        raise ImportError(f"{evidence}, but MPI cannot be loaded; pip install 'hotloop[mpi]'\n{error}") from error
-    joined = MpiWorld()
+    joined = _start_mpi(evidence)
     is_stray = int(os.environ[name]) != joined.size if name in _SIZE_VARIABLES else int(os.environ[name]) >= joined.size
     if is_stray:
         raise RuntimeError(
@@ -92,6 +100,21 @@ def _forget_the_parents_world() -> None:
     _world = None
 
 
-# Only MPICH's launcher sets this. A rank may fail before it joins, while the others wait for it to.
-if "MPI_LOCALNRANKS" in os.environ and os.environ.get("PMI_SIZE") != "1" and _PARENT_VARIABLE not in os.environ:
-    end_job_on_error("a rank that had not joined yet", die_by_signal)
+def _announce_absence() -> None:
+    if _world is None:
+        from hotloop.distributed.absence import announce_absence
+
+        announce_absence()
+
+
+def _prepare_to_join() -> None:
+    """What cannot wait for the first call: the program may compute, import mpi4py or exit before it."""
+    from hotloop.distributed import binding, library
+
+    library.prefer_the_launchers_library()
+    binding.release([binding.is_asked_for()], is_final=os.environ.get("OMPI_COMM_WORLD_SIZE") == "1")
+    atexit.register(_announce_absence)
+
+
+if (MPICH_SIZE in os.environ or OPEN_MPI_SIZE in os.environ) and _PARENT_VARIABLE not in os.environ:
+    _prepare_to_join()
