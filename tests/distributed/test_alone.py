@@ -15,9 +15,9 @@ def test_mpi_is_not_loaded():
         hl.distributed.DataParallel(hl.nn.Linear(2, 2))(hl.ones(2)).sum().backward()
         hl.distributed.barrier()
         print(hl.distributed.rank(), hl.distributed.world_size(), "mpi4py" in sys.modules)
-        print(sys.excepthook is sys.__excepthook__)
+        print(sys.excepthook is sys.__excepthook__, "hotloop.distributed.launcher" in sys.modules)
     """
-    assert run_python(program) == ["0", "1", "False", "True"]
+    assert run_python(program) == ["0", "1", "False", "True", "False"]
 
 
 def test_collectives_give_copies():

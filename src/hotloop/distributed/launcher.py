@@ -9,10 +9,10 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-MPICH_SIZE, OPEN_MPI_SIZE = "MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE"
+_MPICH_SIZE, OPEN_MPI_SIZE = "MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE"
 """The variables that hold the number of ranks on this host."""
 _PROGRAMS = {
-    "hydra_pmi_proxy": MPICH_SIZE,
+    "hydra_pmi_proxy": _MPICH_SIZE,
     **dict.fromkeys(["orterun", "orted", "prte", "prted"], OPEN_MPI_SIZE),
 }
 
@@ -35,7 +35,9 @@ def _has_ended(process: int) -> bool:
 
 
 def _children(process: int) -> set[int]:
-    lists = (process_file(process, f"task/{thread.name}/children") for thread in Path(f"/proc/{process}/task").glob("*"))
+    lists = (
+        process_file(process, f"task/{thread.name}/children") for thread in Path(f"/proc/{process}/task").glob("*")
+    )
     return {int(child) for each in lists for child in each.split()}
 
 

@@ -11,7 +11,6 @@ from contextlib import AbstractContextManager
 from typing import TypeVar
 
 from hotloop.backends.reference.kernels import Array
-from hotloop.distributed.launcher import MPICH_SIZE, OPEN_MPI_SIZE
 
 T = TypeVar("T")
 
@@ -116,5 +115,6 @@ def _prepare_to_join() -> None:
     atexit.register(_announce_absence)
 
 
-if (MPICH_SIZE in os.environ or OPEN_MPI_SIZE in os.environ) and _PARENT_VARIABLE not in os.environ:
+# Only the launchers of MPICH and Open MPI set these. Other programs are spared the imports.
+if ("MPI_LOCALNRANKS" in os.environ or "OMPI_COMM_WORLD_SIZE" in os.environ) and _PARENT_VARIABLE not in os.environ:
     _prepare_to_join()
