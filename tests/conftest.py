@@ -1,5 +1,6 @@
 """What every test starts from: a private kernel cache, a seeded generator, and the choice of tier."""
 
+import gc
 import os
 import shutil
 import tempfile
@@ -24,6 +25,8 @@ def pytest_configure(config):
             config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
         os.environ["HOTLOOP_CACHE_DIR"] = folder
         os.environ["POCL_CACHE_DIR"] = os.path.join(folder, "pocl")
+        # The workers take a core each, and the oracles' idle threads would spin on the others'.
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
         # PoCL would spend several times longer optimising these kernels than running them.
         os.environ.setdefault("PYOPENCL_BUILD_OPTIONS", "-cl-opt-disable")
 
@@ -40,6 +43,8 @@ def _fresh_start():
 def pytest_collection_finish():
     """Modules record ops as they are imported, which would join the trace of whichever test ran first."""
     forget_traces()
+    # Every full collection would otherwise walk all of PyTorch's objects, and all the tests.
+    gc.freeze()
 
 
 def pytest_generate_tests(metafunc):

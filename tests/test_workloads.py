@@ -1,10 +1,9 @@
 """The benchmarks' workloads at small odd sizes: compiled on several threads, they give the reference tier's losses."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 from counting import counted
+from small_workloads import shrink
 from tiers import threads
 
 import hotloop as hl
@@ -14,9 +13,7 @@ from benchmarks.workloads import WORKLOADS
 
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_workload(name, monkeypatch):
-    workload = WORKLOADS[name]
-    small = dataclasses.replace(workload.awkward, batch=workload.awkward.batch // 4 + 1, depth=2)
-    monkeypatch.setitem(WORKLOADS, name, dataclasses.replace(workload, awkward=small))
+    shrink(name, monkeypatch)
 
     def losses(mode):
         step, batches = prepare("hotloop", name, 4, awkward=True)

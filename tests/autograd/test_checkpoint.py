@@ -88,8 +88,10 @@ def test_it_lowers_the_peak(place, rolling, reads):
 
     def peak(f):
         # The eager mode has no plans to wait for.
-        warm_up = 1 if place == "eager" else 3
-        return max([peak_bytes(lambda: step(f)) for _ in range(warm_up + 2)][warm_up:])
+        for _ in range(1 if place == "eager" else 3):
+            step(f)
+            hl.sync()
+        return max(peak_bytes(lambda: step(f)) for _ in range(2))
 
     # It keeps each block's result and one block's inner values, 16 in all, where the plain pass keeps 64.
     assert peak(hl.checkpoint(eight_layers)) < min(32 * activation, 0.7 * peak(eight_layers))

@@ -30,7 +30,10 @@ MOST_OBJECTS, MOST_ARRAY_BYTES = 100_000, 1 << 20
 _PLAIN = frozenset((int, bool, str, bytes, type(None), range, type(...), type(NotImplemented)))
 _ABSENT = object()
 _CONSTRUCTORS = ("__init__", "__new__")
-_NOT_OPERATORS = frozenset((*_CONSTRUCTORS, "__getstate__", "__setstate__", "__reduce__", "__hash__", "__repr__"))
+_ANNOTATORS = ("__annotate__", "__annotate_func__")
+_NOT_OPERATORS = frozenset(
+    (*_CONSTRUCTORS, *_ANNOTATORS, "__getstate__", "__setstate__", "__reduce__", "__replace__", "__hash__", "__repr__")
+)
 """Special methods that are looked into only if they are named, or a class is called."""
 _REFLECTIVE_NAMES = frozenset(("__dict__", "__getattribute__"))
 _ESCAPING_NAMES = frozenset(("__builtins__", "__globals__", "__subclasses__", "f_back", "f_globals", "f_locals"))
@@ -112,6 +115,8 @@ class Fingerprint:
             wanted = (variables.keys() & self._names).union(implicit)
             if self._is_reflective and not trusted:
                 wanted.update(name for name in variables if not name.startswith(("__", "_abc_")))
+                # `copy.replace` asks for it by a string.
+                wanted.update(variables.keys() & {"__replace__"})
             if fresh := sorted(wanted - taken):
                 found += position, *fresh, *map(variables.get, fresh)
                 taken.update(fresh)

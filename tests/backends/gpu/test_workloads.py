@@ -5,6 +5,7 @@ import pytest
 from arrays.op_table import FAMILIES
 from counting import counted
 from devices import making_tensors_on
+from small_workloads import shrink
 from tiers import check_cases
 
 import hotloop as hl
@@ -24,14 +25,12 @@ def test_workload(gpu, name, monkeypatch):
         monkeypatch.delenv("PYOPENCL_BUILD_OPTIONS", raising=False)
     backend = devices.backend(gpu)
     monkeypatch.setattr(backend, "store", store := KernelStore(backend.driver))
-    step, batches = prepare("hotloop", name, STEPS, device=gpu)
-    if name in ("gpt", "ragged", "cnn", "mixture"):
-        # PoCL is slow, so these take a part of each batch.
-        batches = [tuple(x[: len(x) // 4 + 1] for x in batch) for batch in batches]
+    shrink(name, monkeypatch)
+    step, batches = prepare("hotloop", name, STEPS, awkward=True, device=gpu)
     losses = [step(batch) for batch in batches]
     with counted() as change:
         step(batches[-1])
-    on_host, _ = prepare("hotloop", name, STEPS)
+    on_host, _ = prepare("hotloop", name, STEPS, awkward=True)
     np.testing.assert_allclose(losses, [on_host(batch) for batch in batches], rtol=2e-5)
 
     # `branchy` also reads a number in each turn of its loop, and each turn is a flush in both directions.
