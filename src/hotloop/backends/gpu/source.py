@@ -102,5 +102,7 @@ class Source:
     def text(self) -> KernelText:
         bases = ", ".join(f"GLOBAL char* base{position}" for position in range(self._pointer_count))
         head = ["    GLOBAL const int64* record = RECORD;", "    if (GROUP >= record[0]) return;"]
-        lines = [f"KERNEL({bases}) {{", *self._shared, *head, *self._lines, "}", *map("#undef {}".format, self._macros)]
+        # Without a last barrier, PoCL's optimiser may send all threads the first one's way at a bounds check.
+        body = [*self._shared, *head, *self._lines, *["    BARRIER;"] * bool(self._shared)]
+        lines = [f"KERNEL({bases}) {{", *body, "}", *map("#undef {}".format, self._macros)]
         return KernelText(tuple(self._functions.values()), "\n".join(lines))
