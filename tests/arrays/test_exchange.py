@@ -43,6 +43,26 @@ def test_a_shared_export_is_read_only_and_outlasts_writes(tier):
     assert (x.tolist(), shared.tolist()) == ([1, 3, 5], [0, 2, 4])
 
 
+@pytest.mark.parametrize("copy", [None, True, False])
+def test_a_reversed_view_goes_out_only_as_a_copy(place, copy):
+    array = sample((3, 4), "float32")
+    x = hl.asarray(array)
+    for view in (np.s_[::-1], np.s_[:, ::-2]):
+        if copy is False:
+            with pytest.raises(BufferError, match="copy=False"):
+                x[view].__dlpack__(max_version=(1, 0), copy=False)
+        else:
+            assert torch.from_dlpack(x[view], copy=copy).tolist() == array[view].tolist()
+
+
+@pytest.mark.parametrize("view", [np.s_[:0:-1], np.s_[::-1, :0], np.s_[:0, ::-1]], ids=str)
+def test_a_reversal_that_moves_nothing_is_shared(view):
+    array = sample((2, 4), "float32")
+    x = hl.asarray(array)[view]
+    assert torch.from_dlpack(x, copy=False).tolist() == array[view].tolist()
+    assert not np.from_dlpack(x, copy=False).flags.writeable
+
+
 def test_only_our_own_tensors_come_in_shared():
     x = hl.zeros(2)
     shared, copied = hl.from_dlpack(x, copy=False), hl.from_dlpack(x)

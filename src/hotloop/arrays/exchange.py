@@ -25,7 +25,8 @@ from hotloop.runtime.values import HOST, new_value, value_type
 _HOST_DEVICE = (1, 0)
 _CUDA = 2
 _UNSIGNED_CODE, _BFLOAT_CODE = 1, 4
-_TENSOR_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
+_VERSIONED, _FLAGS_OFFSET, _IS_COPIED = b"dltensor_versioned", 24, 2
+_TENSOR_OFFSETS = {b"dltensor": 0, _VERSIONED: 32}
 """By a capsule's name: where its `DLTensor` starts."""
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
@@ -77,6 +78,15 @@ def _refuse_tracked(x: Tensor) -> None:
         raise BufferError("this tensor requires a gradient, and none flows through DLPack; pass x.detach()")
 
 
+def _with_no_negative_stride(array: Array) -> Array:
+    """DLPack allows one, but PyTorch ends the process on it. A copy never has any."""
+    if min(array.strides, default=0) >= 0:
+        return array
+    if array.size and any(length > 1 and stride < 0 for length, stride in zip(array.shape, array.strides)):
+        raise BufferError("a reversed view is exported only as a copy, and copy=False forbids one")
+    return np.lib.stride_tricks.as_strided(array, strides=[abs(stride) for stride in array.strides])
+
+
 def to_dlpack(
     x: Tensor, stream: Any, max_version: tuple[int, int] | None, dl_device: tuple[int, int] | None, copy: bool | None
 ) -> Any:
@@ -94,7 +104,11 @@ def to_dlpack(
     else:
         array = x.numpy() if copy is False else np.array(x._elements())
     disguised = array.view(np.uint16) if x.dtype is bfloat16 else array
-    capsule = disguised.__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device)
+    capsule = _with_no_negative_stride(disguised).__dlpack__(
+        stream=stream, max_version=max_version, dl_device=dl_device
+    )
+    if copy is not False and _capsule_name(capsule) == _VERSIONED:
+        ctypes.c_uint64.from_address(_capsule_address(capsule, _VERSIONED) + _FLAGS_OFFSET).value |= _IS_COPIED
     if sharing is not None:
         _header(capsule).device[:] = dlpack_device(x)
     if x.dtype is bfloat16:

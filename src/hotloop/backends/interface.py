@@ -46,6 +46,10 @@ class SizedWords:
         return table
 
 
+class NoDevice(RuntimeError):
+    """There is no device of that kind and number, nor any with a higher number."""
+
+
 class InputsLost(RuntimeError):
     """A device failed in a plan that may already have overwritten its inputs."""
 

@@ -61,18 +61,22 @@ def _kernel_lines(registry: Registry) -> list[str]:
 
 def _with_model(device: str) -> str:
     driver = getattr(devices.backend(device), "driver", None)
-    return device if driver is None else f"{device} ({driver.name})"
+    if driver is None:
+        return device
+    return f"{device} ({driver.name}{'' if driver.has_float64 else '; float64 runs on the host'})"
 
 
 def describe() -> str:
     from hotloop.backends.cpu import llvm
 
-    target, available = llvm.host_target(), devices.available()
+    target, troubles = llvm.host_target(), devices.survey()
+    available = [device for device, trouble in troubles.items() if trouble is None]
     features = sorted(feature[1:] for feature in target.features.split(",") if feature.startswith("+"))
     lines = [
         f"Hotloop {hl.__version__} on Python {platform.python_version()}, NumPy {np.__version__}, LLVM {llvm.VERSION}",
         f"Kernel cache: {disk_cache.folder()}",
         f"Devices: {', '.join(map(_with_model, available))}",
+        *(f"  Not {device}: {trouble}" for device, trouble in troubles.items() if trouble is not None),
         "",
         f"Processor: {target.cpu}, {target.triple}, {target.vector_bits}-bit vectors; threads: {hl.get_num_threads()}",
         _wrapped(features, 2),

@@ -180,6 +180,8 @@ class Lowering:
         """The sum of products or of column sums, given each one's operands. Its kernels don't depend on how many."""
         rows = self.concat([operands[-1] for operands in terms], 0)
         if isinstance(example.op, Reduction):
+            if self.registry.select(example.op, {rows.dtype}) is None:
+                return self.host_call(example, [rows])
             return self._reduce_partials(example.op, rows, rows.shape[1:])
         left = self.concat([operands[0].permuted((1, 0)) for operands in terms], 0).permuted((1, 0))
         return self.node(Node(matrix_product, (), example.type, (), ()), [left, rows])
@@ -253,7 +255,7 @@ class Lowering:
 
     def host_call(self, node: Node, operands: Sequence[View]) -> View:
         if node.op is matrix_product and len(operands) == 3:
-            return self.map(add, node.dtype, node.shape, [self.host_call(node, operands[:2]), operands[2]])
+            return self.node(Node(add, (), node.type, (), ()), [self.host_call(node, operands[:2]), operands[2]])
         results = [View.of(Block(type.dtype, type.size), type.shape) for type in node.results or [node.type]]
         views = [*map(self.whole, operands), *results]
         kernel = HostCall(node.op, node.attributes, tuple(Type(x.dtype, x.shape) for x in views), len(results))

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import itertools
 import re
 import sys
 from collections.abc import Callable
 from typing import cast
 
-from hotloop.backends.interface import Accelerator, Backend, Buffer
+from hotloop.backends.interface import Accelerator, Backend, Buffer, NoDevice
 from hotloop.backends.reference.kernels import Array
 from hotloop.locks import Lock
 from hotloop.runtime.values import HOST, ValueType
 
 _NAME = re.compile(r"(cuda|opencl)(?::(\d+))?")
+_MOST_OF_A_KIND = 256
+"""This ends the search if a driver fails alike for every number."""
 _BACKENDS: dict[str, Backend] = {}
 ACCELERATORS: list[Accelerator] = []
 """Those that have been opened."""
@@ -47,13 +47,16 @@ def accelerator(device: str) -> Accelerator:
     return cast(Accelerator, _BACKENDS[device])
 
 
+def _name(kind: str, number: int) -> str:
+    return sys.intern(f"{kind}:{number}" if number else kind)
+
+
 @functools.cache
 def _resolved(device: str) -> str:
     found = _NAME.fullmatch(device)
     if found is None:
         raise ValueError(f"there is no device {device!r}; choose 'cpu', 'cuda', 'opencl', or one like 'cuda:1'")
-    kind, number = found[1], int(found[2] or 0)
-    name = sys.intern(f"{kind}:{number}" if number else kind)
+    name = _name(found[1], int(found[2] or 0))
     backend(name)
     return name
 
@@ -67,14 +70,24 @@ def resolve(device: str | None, default: str = HOST) -> str:
     return _resolved(device)
 
 
+def survey() -> dict[str, str | None]:
+    """Each device, with the reason if it cannot be opened. A kind that has no device is listed with its reason too."""
+    found: dict[str, str | None] = {HOST: None}
+    for kind in ("cuda", "opencl"):
+        for number in range(_MOST_OF_A_KIND):
+            try:
+                found[resolve(_name(kind, number))] = None
+            except (ImportError, NoDevice) as error:
+                found.setdefault(kind, str(error))
+                break
+            except (MemoryError, RuntimeError) as error:
+                found[_name(kind, number)] = str(error)
+    return found
+
+
 def available() -> list[str]:
     """Every device that can be opened."""
-    names = [HOST]
-    for kind in ("cuda", "opencl"):
-        with contextlib.suppress(ImportError, RuntimeError):
-            for number in itertools.count():
-                names.append(resolve(f"{kind}:{number}"))
-    return names
+    return [name for name, trouble in survey().items() if trouble is None]
 
 
 def wait() -> None:

@@ -46,33 +46,45 @@ from hotloop.ir.sorting import argsort
 from hotloop.ir.turns import repeat
 
 _FLOATS = (float32, float64)
-_COMPUTED = (bool_, *INTEGERS, *_FLOATS)
+_HALVES = tuple(dtype for dtype in FLOATS if dtype.is_half)
+_EXACT_IN_FLOAT32 = (*(dtype for dtype in ALL if dtype.bits <= 16), float32)
 _LEAST_COUNTING = 4096
 _KEPT_ARENA_BYTES, _SMALL_CALLS_BEFORE_SHRINKING = 256 << 20, 1000
 
 
-def _spread_loops(steps: Sequence[Step]) -> None:
+def _spread_loops(has_float64: bool, steps: Sequence[Step]) -> None:
     for step in steps:
         if isinstance(step.kernel, LoopKernel):
-            spread(step)
+            spread(step, has_float64)
 
 
-def gpu_registry(has_library: bool) -> Registry:
-    registry = Registry(1, Scheduler(_spread_loops, lambda steps, urgent: steps, in_waves), (ON_PARTS,))
-    registry.offer([*BODIES, reinterpret], _COMPUTED, lower_elementwise)
-    registry.offer([astype], (bool_, *INTEGERS, *FLOATS), lower_elementwise)
-    registry.offer([reductions.sum_, reductions.prod, reductions.max_, reductions.min_], _COMPUTED, lower_reduction)
-    registry.offer([reductions.cumulative_sum, reductions.cumulative_prod], _COMPUTED, lower_scan)
-    registry.offer([matrix_product], _FLOATS, functools.partial(lower_product, has_library))
+def gpu_registry(has_library: bool, has_float64: bool = True) -> Registry:
+    """A device without float64 still moves it and casts it to float32, which is all that most Python floats need."""
+    floats = _FLOATS if has_float64 else (float32,)
+    computed = (bool_, *INTEGERS, *floats)
+    scheduler = Scheduler(functools.partial(_spread_loops, has_float64), lambda steps, urgent: steps, in_waves)
+    registry = Registry(1, scheduler, (ON_PARTS,))
+    registry.offer([*BODIES, reinterpret], computed, lower_elementwise)
+    for dtypes in [(*computed, *_HALVES)] if has_float64 else [computed, _EXACT_IN_FLOAT32, _FLOATS]:
+        registry.offer([astype], dtypes, lower_elementwise)
+    registry.offer([reductions.sum_, reductions.prod, reductions.max_, reductions.min_], computed, lower_reduction)
+    # Running totals of floats are kept in float64.
+    scanned = computed if has_float64 else (bool_, *INTEGERS)
+    registry.offer([reductions.cumulative_sum, reductions.cumulative_prod], scanned, lower_scan)
+    registry.offer([matrix_product], floats, functools.partial(lower_product, has_library))
     registry.offer([matrix_product], INTEGERS, lower_as_reduction)
-    registry.offer_composites([attention, attention_gradients], suits_kernel, lower_attention)
+    registry.offer_composites(
+        [attention, attention_gradients],
+        lambda types: types[0].dtype in floats and suits_kernel(types),
+        lower_attention,
+    )
     registry.offer([argsort], (int32, int64), functools.partial(lower_argsort, sort_rows))
-    registry.offer([reductions.searchsorted], _COMPUTED, lower_search)
+    registry.offer([reductions.searchsorted], computed, lower_search)
     registry.offer([repeat], ALL, lower_loop)
     registry.offer(PART_OPS, (*_FLOATS, complex64, complex128), lower_elementwise)
     registry.offer([take_rows], ALL, lower_take)
     registry.offer([put_rows], (bool_, *INTEGERS, *FLOATS), lower_put)
-    registry.offer([combine_rows], _COMPUTED, lower_put)
+    registry.offer([combine_rows], computed, lower_put)
     registry.offer([last_equal], INTEGERS, lower_last_equal)
     return registry
 
@@ -80,7 +92,7 @@ def gpu_registry(has_library: bool) -> Registry:
 class GpuBackend:
     def __init__(self, driver: Driver) -> None:
         self.driver, self.pool, self.store = driver, Pool(driver), KernelStore(driver)
-        self.registry = gpu_registry(driver.has_library)
+        self.registry = gpu_registry(driver.has_library, driver.has_float64)
         self.sharing: Sharing | None = None
         self.linker: Linker | None = functools.partial(link, self)
         self.graph_room = GraphRoom()
@@ -117,10 +129,10 @@ class GpuBackend:
         return buffer.size >= size * dtype.itemsize
 
     def copy(self, buffer: DeviceBuffer) -> DeviceBuffer:
-        with self.driver.lock, self.driver:
-            result = self.pool.take(buffer.size)
-            if buffer.size:
-                self.driver.copy(result.memory, buffer.memory, buffer.size)
+        driver = self.driver
+        result = driver.exclusively(self.pool.take, buffer.size)
+        if buffer.size:
+            driver.exclusively(driver.copy, result.memory, buffer.memory, buffer.size)
         return result
 
     def upload(self, array: Array) -> DeviceBuffer:
@@ -133,8 +145,7 @@ class GpuBackend:
 
     def wait(self) -> None:
         if not self.driver.is_forked:
-            with self.driver.lock, self.driver:
-                self.driver.wait()
+            self.driver.exclusively(self.driver.wait)
 
     def counting(self, length: int) -> DeviceBuffer:
         if 8 * length > transfers.MOST_MIRRORED_BYTES:
@@ -146,6 +157,7 @@ class GpuBackend:
 
 
 def open_gpu(kind: str, number: int) -> GpuBackend:
+    """Raises `NoDevice` past the last device of the kind, which is how they are counted."""
     try:
         if kind == "cuda":
             from hotloop.backends.gpu.cuda import CudaDriver

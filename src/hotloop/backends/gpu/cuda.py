@@ -7,7 +7,7 @@ import functools
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from cuda.bindings import driver as cu
@@ -19,20 +19,28 @@ from hotloop.backends.gpu.matmul_lowering import LibraryProduct
 from hotloop.backends.gpu.nvrtc import Nvrtc
 from hotloop.backends.gpu.prelude import GROUP_SIZE
 from hotloop.backends.gpu.source import KernelText
+from hotloop.backends.interface import NoDevice
 from hotloop.backends.reference.kernels import Array
+
+T = TypeVar("T")
 
 _STAGE_BYTES = 8 << 20
 _ARGUMENT_TYPES = (ctypes.c_void_p, ctypes.c_int, ctypes.c_int)
 _FEWEST_LAUNCHES_IN_A_GRAPH = 3
 _MOST_GROUPS = 2**31 - 1
+_OLDEST_DRIVER = 13_000
 _INSTALL = "install NVIDIA's driver, release 580 or later"
+_REASONS = {
+    "CUDA_ERROR_OUT_OF_MEMORY": "; its memory is full",
+    "CUDA_ERROR_DEVICE_UNAVAILABLE": "; it is reserved for another process, or its compute mode forbids any",
+}
 
 
 def checked(result: tuple[Any, ...]) -> Any:
     """The last of what a call gives, which starts with its status."""
     if result[0]:
         kind = MemoryError if result[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY else RuntimeError
-        raise kind(f"CUDA failed with {result[0].name}")
+        raise kind(f"CUDA failed with {result[0].name}{_REASONS.get(result[0].name, '')}")
     return result[-1]
 
 
@@ -40,14 +48,27 @@ def _device(number: int) -> Any:
     try:
         (status,) = cu.cuInit(0)
     except RuntimeError:
-        raise RuntimeError(f"no CUDA driver was found; {_INSTALL}") from None
+        raise NoDevice(f"no usable CUDA driver was found; {_INSTALL}") from None
     if status:
-        raise RuntimeError(
-            f"CUDA could not start ({status.name}); it needs an NVIDIA GPU, and you may have to {_INSTALL}"
-        )
-    if number >= (count := checked(cu.cuDeviceGetCount())):
-        raise RuntimeError(f"there is no CUDA device {number}; the last is {count - 1}")
+        raise NoDevice(f"CUDA could not start ({status.name}); it needs an NVIDIA GPU, and you may have to {_INSTALL}")
+    status, count = cu.cuDeviceGetCount()
+    if status:
+        raise NoDevice(f"CUDA could not count its devices ({status.name})")
+    if number >= count:
+        raise NoDevice(f"there is no CUDA device {number}; the last is {count - 1}")
     return checked(cu.cuDeviceGet(number))
+
+
+def _compiler_for(device: Any) -> Nvrtc:
+    """The card is checked before the driver, since no newer driver would help one that is too old."""
+    attribute = cu.CUdevice_attribute
+    major = checked(cu.cuDeviceGetAttribute(attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device))
+    minor = checked(cu.cuDeviceGetAttribute(attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device))
+    compiler = Nvrtc(10 * major + minor)
+    if (version := checked(cu.cuDriverGetVersion())) < _OLDEST_DRIVER:
+        found = f"{version // 1000}.{version % 1000 // 10}"
+        raise RuntimeError(f"its driver is for CUDA {found}, and Hotloop needs {_OLDEST_DRIVER // 1000}; {_INSTALL}")
+    return compiler
 
 
 class _Stage:
@@ -66,30 +87,41 @@ class _Function:
 
 
 class CudaDriver(Exclusion):
-    has_library = True
+    has_library = has_float64 = True
 
     def __init__(self, number: int) -> None:
         super().__init__()
-        device, attribute = _device(number), cu.CUdevice_attribute
-        self.number = number
+        device, self.number = _device(number), number
         self.name: str = checked(cu.cuDeviceGetName(256, device)).partition(b"\0")[0].decode()
-        major = checked(cu.cuDeviceGetAttribute(attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device))
-        minor = checked(cu.cuDeviceGetAttribute(attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device))
-        self._nvrtc = Nvrtc(10 * major + minor)
+        self._garbage: list[Callable[[], object]] = []
+        try:
+            self._open(device)
+        except (MemoryError, RuntimeError) as error:
+            raise type(error)(f"{self.name} could not be opened: {error}") from None
+
+    def _open(self, device: Any) -> None:
+        self._nvrtc = _compiler_for(device)
         # The primary context is the one that other libraries use, so addresses can pass between us.
         self._context = checked(cu.cuDevicePrimaryCtxRetain(device))
-        self._garbage: list[Callable[[], object]] = []
-        with self.lock, self:
-            self.stream = checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
-            self._stages = [_Stage(), _Stage()]
-            self._landing = _Stage()
+        try:
+            self.exclusively(self._start_queue)
+        except BaseException:
+            # A context takes hundreds of megabytes, on a card that may have none to spare.
+            cu.cuDevicePrimaryCtxRelease(device)
+            raise
 
-    def __enter__(self) -> None:
-        super().__enter__()
-        cu.cuCtxPushCurrent(self._context)
+    def _start_queue(self) -> None:
+        self.stream = checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        self._stages = [_Stage(), _Stage()]
+        self._landing = _Stage()
 
-    def __exit__(self, *exception: object) -> None:
-        cu.cuCtxPopCurrent()
+    def _in_context(self, work: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+        """Python runs a signal's handler after a native call and never just before, so the two calls always pair up."""
+        try:
+            cu.cuCtxPushCurrent(self._context)
+            return work(*arguments)
+        finally:
+            cu.cuCtxPopCurrent()
 
     def destroy_with(self, owner: object, destroy: Callable[[], object]) -> None:
         """A finalizer runs on any thread and outside the context, so it leaves the work to `collect_garbage`."""
@@ -144,12 +176,11 @@ class CudaDriver(Exclusion):
         # NVRTC lets go of the interpreter's lock.
         with ThreadPoolExecutor() as threads:
             codes = list((threads.map if len(texts) > 1 else map)(self._nvrtc.machine_code, texts))
-        return [(self._load(code), was_cached) for code, was_cached in codes]
+        return [(self.exclusively(self._load, code), was_cached) for code, was_cached in codes]
 
     def _load(self, code: bytes) -> _Function:
-        with self.lock, self:
-            module = checked(cu.cuModuleLoadData(code))
-            function = _Function(checked(cu.cuModuleGetFunction(module, b"run0")))
+        module = checked(cu.cuModuleLoadData(code))
+        function = _Function(checked(cu.cuModuleGetFunction(module, b"run0")))
         self.destroy_with(function, functools.partial(cu.cuModuleUnload, module))
         return function
 

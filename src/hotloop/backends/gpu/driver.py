@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from hotloop.backends.gpu.matmul_lowering import LibraryProduct
 from hotloop.backends.gpu.source import KernelText
 from hotloop.backends.reference.kernels import Array
-from hotloop.locks import Lock
+
+T = TypeVar("T")
 
 Memory: TypeAlias = Any
 """One allocation: an address under CUDA, a buffer object under OpenCL."""
@@ -39,17 +40,16 @@ class Grid(NamedTuple):
 class Driver(Protocol):
     """One device, with one queue. Work runs in the order it is given, and only `read` and `wait` wait for it.
 
-    Every method but `build` is called inside `with driver.lock, driver:`.
+    Every method but `build` is called within `exclusively`.
     """
 
     name: str
     has_library: bool
+    has_float64: bool
     is_forked: bool
-    lock: Lock
 
-    def __enter__(self) -> None: ...
-
-    def __exit__(self, *exception: object) -> None: ...
+    def exclusively(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Calls `work` with the device to itself. The thread is left as it was found, even by Ctrl-C."""
 
     def allocate(self, size: int) -> Memory:
         """Raises MemoryError."""

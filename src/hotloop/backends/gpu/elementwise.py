@@ -107,9 +107,12 @@ def cast(source: Source, x: str, old: DType, new: DType) -> str:
     if new.is_half:
         if old.is_integer and old.bits == 64:
             x = f"{source.function(f'sticky_{old.name}', old, [old], _TO_STICKY)}({x})"
-        single = x if old is float32 else f"{source.function('to_odd', float32, [float64], _TO_ODD)}({x})"
+        is_exact = old is float32 or old.bits <= 16
+        single = x if is_exact else f"{source.function('to_odd', float32, [float64], _TO_ODD)}({x})"
         narrow = "to_half" if new is float16 else source.function("to_brain_float", new, [float32], _TO_BRAIN_FLOAT)
         return f"{narrow}({single})"
+    if old.is_float and new.is_float:
+        return f"TO_{type_name(new).upper()}({x})"
     return f"(boolean)({x} != 0)" if new.is_bool else f"({type_name(new)})({x})"
 
 
@@ -144,8 +147,8 @@ def parsed_literal(source: Source, text: str, dtype: DType) -> str:
 def literal(source: Source, value: Any, dtype: DType) -> str:
     if dtype.is_complex:
         return _complex(source, dtype, [literal(source, part, dtype.real) for part in (value.real, value.imag)])
-    if dtype.is_float and not dtype.is_half and math.isfinite(value):
-        return repr(float(value)) + "f" * (dtype is float32)
+    if dtype is float32 and math.isfinite(value):
+        return f"{float(value)!r}f"
     bits = np.array(value, dtype.numpy).view(f"uint{dtype.bits}").item()
     if dtype.is_float and not dtype.is_half:
         return f"as_{type_name(dtype)}((int{dtype.bits}){bits:#x}UL)"

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from hotloop.locks import Lock
 
+T = TypeVar("T")
+
 
 class Exclusion:
-    """Used as `with driver.lock, driver:`. Taken by a Python method, the lock would stay held after a Ctrl-C there."""
-
     def __init__(self) -> None:
         self.lock, self.is_forked = Lock(), False
         os.register_at_fork(after_in_child=self._forked)
@@ -17,9 +19,12 @@ class Exclusion:
     def _forked(self) -> None:
         self.lock, self.is_forked = Lock(), True
 
-    def __enter__(self) -> None:
+    def exclusively(self, work: Callable[..., T], *arguments: Any) -> T:
+        """This is no context manager, since Ctrl-C can stop a Python `__exit__` before its first line."""
         if self.is_forked:
             raise RuntimeError("a forked process cannot use a GPU that its parent opened; start it with 'spawn'")
+        with self.lock:
+            return self._in_context(work, arguments)
 
-    def __exit__(self, *exception: object) -> None:
-        pass
+    def _in_context(self, work: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+        return work(*arguments)

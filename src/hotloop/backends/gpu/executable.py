@@ -38,12 +38,15 @@ class GpuExecutable:
         return Routine.of(self._table, words[:-1], int(words[-1]))
 
     def bind(self, values: Sequence[int], input_shapes: Shapes, output_shapes: Shapes) -> GpuRunner:
-        backend, invocation = self._backend, Invocation(self.routine(values), self._places, 0)
+        invocation = Invocation(self.routine(values), self._places, 0)
         linked = Link([invocation], 0, self._signature, len(input_shapes), output_shapes)
-        with backend.driver.lock, backend.driver:
-            table = self._device_table = self._device_table or DeviceTable(backend.pool.take(linked.words.nbytes))
-            bind_launches = partial(self._launches, linked, table)
-            return backend.pool.making_room(lambda: GpuRunner(backend, linked, table, bind_launches))
+        return self._backend.driver.exclusively(self._runner, linked)
+
+    def _runner(self, linked: Link) -> GpuRunner:
+        backend = self._backend
+        table = self._device_table = self._device_table or DeviceTable(backend.pool.take(linked.words.nbytes))
+        bind_launches = partial(self._launches, linked, table)
+        return backend.pool.making_room(lambda: GpuRunner(backend, linked, table, bind_launches))
 
     def _launches(self, linked: Link, table: DeviceTable, grids: list[Grid], repeats: int) -> Launches:
         if (start := grids[0].start) not in self._preparations:
@@ -65,7 +68,10 @@ def link(
     copies = {size: Routine.copying(backend.copy_table, size) for size in sizes}
     calls = [x._replace(routine=copies[x.routine]) if isinstance(x.routine, int) else x for x in invocations]
     linked, driver = Link(calls, value_bytes, signature, len(input_shapes), output_shapes), backend.driver
-    with driver.lock, driver:
+
+    def bind() -> GpuRunner:
         table = DeviceTable(backend.pool.take(linked.words.nbytes))
         bind_launches = partial(LinkedLaunches, driver, backend.graph_room, table.buffer.memory, linked.words)
         return backend.pool.making_room(lambda: GpuRunner(backend, linked, table, bind_launches))
+
+    return driver.exclusively(bind)

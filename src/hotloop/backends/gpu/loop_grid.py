@@ -33,6 +33,7 @@ class GridLoop(NamedTuple):
     """Whether one sweep covers the tile, so that a thread can keep values of its columns in registers."""
     rows_are_neighbours: bool
     """Whether neighbouring threads take neighbouring rows, and not neighbouring columns."""
+    has_float64: bool = True
 
     def __str__(self) -> str:
         return f"{self.loop}; {self.lanes} threads to a row"
@@ -103,7 +104,7 @@ def _read_by_many(step: Step) -> set[Block]:
     return {step.uses[x.pointer].block for x in streams if x.pointer is not None and x.column_stride == 0}
 
 
-def spread(step: Step) -> None:
+def spread(step: Step, has_float64: bool) -> None:
     """Turn the step of a loop into one whose rows are groups."""
     loop = cast(LoopKernel, step.kernel)
     shared = _read_by_many(step) if loop.columns != 1 else set()
@@ -114,7 +115,8 @@ def spread(step: Step) -> None:
     loop, rows, columns = cast(LoopKernel, step.kernel), step.rows, step.sizes[0]
     partial = [sink.kind for sink in loop.sinks if sink.reduction is not None]
     reduces_rows = any(isinstance(value.source, Reduction) for value in loop.values)
-    kernel = step.kernel = _shape(loop, hint(rows), hint(columns), reduces_rows, Kind.COLUMNS in partial)
+    kernel = _shape(loop, hint(rows), hint(columns), reduces_rows, Kind.COLUMNS in partial)
+    step.kernel = kernel._replace(has_float64=has_float64)
 
     enough, height = _ENOUGH_PARTIALS if partial else _ENOUGH_GROUPS, GROUP_SIZE // kernel.lanes
     sweep = kernel.lanes * kernel.slots

@@ -48,10 +48,11 @@ class _Generator:
     ) -> _Accumulator:
         """A long sum is taken in float64, so that its error doesn't grow.
 
-        It is compensated if its terms are float64 too, or if it has slots, for which wide arithmetic would be slow.
+        It is compensated instead if its terms are float64 too, if the device has no float64, or if it has slots, for
+        which wide arithmetic would be slow.
         """
         is_long = is_long and reduction is sum_ and dtype.is_float
-        is_compensated = is_long and (dtype is float64 or slots > 0)
+        is_compensated = is_long and (dtype is float64 or slots > 0 or not self.kernel.has_float64)
         dtype = float64 if is_long and not is_compensated else dtype
         identity = literal(self.source, reduction.identity(dtype), dtype)
         start = f"[{slots}] = {{{', '.join([identity] * slots)}}}" if slots else f" = {identity}"
@@ -85,11 +86,10 @@ class _Generator:
 
     def _element(self, stream: Stream, per_column: bool) -> str:
         offset = f"at{stream.number}" + (f" + column * across{stream.number}" if per_column else "")
-        return (
-            f"({type_name(self.streams[stream])})({offset})"
-            if stream.pointer is None
-            else f"p{stream.number}[{offset}]"
-        )
+        if stream.pointer is not None:
+            return f"p{stream.number}[{offset}]"
+        dtype = self.streams[stream]
+        return f"COUNT_TO_DOUBLE({offset})" if dtype is float64 else f"({type_name(dtype)})({offset})"
 
     def _needs(self, roots: Sequence[int]) -> list[int]:
         """The values that are still to be computed for the roots, in order."""

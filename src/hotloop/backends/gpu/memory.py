@@ -66,8 +66,7 @@ class Pool:
             return attempt()
         except MemoryError:
             gc.collect()
-            with self._driver.lock, self._driver:
-                self.release_spare()
+            self._driver.exclusively(self.release_spare)
             return attempt()
 
     def _allocate(self, size: int) -> Memory:

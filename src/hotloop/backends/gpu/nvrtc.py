@@ -10,14 +10,28 @@ from hotloop.backends.gpu.source import KernelText, program
 from hotloop.version import VERSION
 
 
+def _dotted(architecture: int) -> str:
+    return f"{architecture // 10}.{architecture % 10}"
+
+
 class Nvrtc:
+    """`architecture` is a compute capability, such as 90 for 9.0."""
+
     def __init__(self, architecture: int) -> None:
         try:
-            version = nvrtc.nvrtcVersion()[1:]
+            version, known = nvrtc.nvrtcVersion()[1:], nvrtc.nvrtcGetSupportedArchs()[1]
         except RuntimeError as error:
             raise RuntimeError("NVRTC was not found; install the extra hotloop[cuda]") from error
+        if architecture < min(known):
+            raise RuntimeError(
+                f"its compute capability is {_dotted(architecture)}, and CUDA {version[0]} needs "
+                f"{_dotted(min(known))} or later; use the device 'opencl' for this card"
+            )
+        # A card that is newer than NVRTC gets the PTX of an earlier one, which its driver compiles.
+        self._is_known = architecture in known
+        target = f"sm_{architecture}" if self._is_known else f"compute_{max(x for x in known if x < architecture)}"
         # Multiply-adds are fused only where the source says so, and the cache is our own.
-        self._options = [f"--gpu-architecture=sm_{architecture}".encode(), b"--fmad=false", b"--no-cache", b"-w"]
+        self._options = [f"--gpu-architecture={target}".encode(), b"--fmad=false", b"--no-cache", b"-w"]
         self._identity = repr((version, self._options))
 
     def machine_code(self, text: KernelText) -> tuple[bytes, bool]:
@@ -39,8 +53,8 @@ class Nvrtc:
                 log = bytearray(nvrtc.nvrtcGetProgramLogSize(handle)[1])
                 nvrtc.nvrtcGetProgramLog(handle, log)
                 raise RuntimeError(f"NVRTC failed with {status.name}: {log.decode(errors='replace')}")
-            code = bytearray(nvrtc.nvrtcGetCUBINSize(handle)[1])
-            nvrtc.nvrtcGetCUBIN(handle, code)
+            code = bytearray((nvrtc.nvrtcGetCUBINSize if self._is_known else nvrtc.nvrtcGetPTXSize)(handle)[1])
+            (nvrtc.nvrtcGetCUBIN if self._is_known else nvrtc.nvrtcGetPTX)(handle, code)
         finally:
             nvrtc.nvrtcDestroyProgram(handle)
         return bytes(code)

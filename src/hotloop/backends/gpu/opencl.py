@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import struct
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -13,8 +14,9 @@ import pyopencl as cl
 from hotloop.backends.gpu.driver import Enqueue, EnqueueProduct, Grid, Memory
 from hotloop.backends.gpu.exclusion import Exclusion
 from hotloop.backends.gpu.matmul_lowering import LibraryProduct
-from hotloop.backends.gpu.prelude import GROUP_SIZE, OPENCL
+from hotloop.backends.gpu.prelude import GROUP_SIZE, OPENCL, OPENCL_WITHOUT_FLOAT64
 from hotloop.backends.gpu.source import KernelText, program
+from hotloop.backends.interface import NoDevice
 from hotloop.backends.reference.kernels import Array
 
 _KERNELS_IN_A_PROGRAM = 16
@@ -29,21 +31,25 @@ _NO_ROOM = (
 
 def _device(number: int) -> cl.Device:
     """GPUs come first, so "opencl" names one if there is any."""
-    try:
-        devices = [device for platform in cl.get_platforms() for device in platform.get_devices()]
-    except cl.Error:
-        devices = []
+    platforms, devices = list[cl.Platform](), list[cl.Device]()
+    with contextlib.suppress(cl.Error):
+        platforms = cl.get_platforms()
+    for platform in platforms:
+        # A vendor's driver may be installed without its hardware.
+        with contextlib.suppress(cl.Error):
+            devices += platform.get_devices()
     if not devices:
-        raise RuntimeError(
+        raise NoDevice(
             "no OpenCL device was found; install your GPU vendor's OpenCL driver, or to run on the processor, PoCL "
             "(pocl-opencl-icd on Debian)"
         )
     if number >= len(devices):
-        raise RuntimeError(f"there is no OpenCL device {number}; the last is {len(devices) - 1}")
-    device = sorted(devices, key=lambda device: not device.type & cl.device_type.GPU)[number]
-    if "cl_khr_fp64" not in device.extensions or device.max_work_group_size < GROUP_SIZE:
-        raise RuntimeError(f"{device.name} lacks float64 or groups of {GROUP_SIZE} threads, and Hotloop needs both")
-    return device
+        raise NoDevice(f"there is no OpenCL device {number}; the last is {len(devices) - 1}")
+    return sorted(devices, key=lambda device: not device.type & cl.device_type.GPU)[number]
+
+
+def _has_float64(device: cl.Device) -> bool:
+    return "cl_khr_fp64" in device.extensions
 
 
 class OpenClDriver(Exclusion):
@@ -51,13 +57,21 @@ class OpenClDriver(Exclusion):
 
     def __init__(self, number: int) -> None:
         super().__init__()
-        self._device = _device(number)
-        self._context = cl.Context([self._device])
-        self._queue = cl.CommandQueue(self._context)
+        device = _device(number)
+        self.name: str = device.name
+        if (most := device.max_work_group_size) < GROUP_SIZE:
+            raise RuntimeError(f"{self.name} runs groups of at most {most} threads, and Hotloop needs {GROUP_SIZE}")
+        try:
+            self._context = cl.Context([device])
+            self._queue = cl.CommandQueue(self._context)
+        except cl.Error as error:
+            kind = MemoryError if isinstance(error, cl.MemoryError) else RuntimeError
+            raise kind(f"{self.name} could not be opened: {error}") from None
+        self.has_float64 = _has_float64(device)
+        self._prelude = OPENCL if self.has_float64 else OPENCL_WITHOUT_FLOAT64
         self._writes: list[cl.Event] = []
         """Each keeps its source alive, and would wait for the queue if it were dropped unfinished."""
-        self.name: str = self._device.name
-        rounds_exactly = self._device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+        rounds_exactly = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
         self._options = ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(rounds_exactly)]
 
     def allocate(self, size: int) -> Memory:
@@ -94,11 +108,13 @@ class OpenClDriver(Exclusion):
         """OpenCL drivers keep their own caches. Asking PoCL for a binary to keep in ours triples the time."""
         built: list[tuple[Any, bool]] = []
         for first in range(0, len(texts), _KERNELS_IN_A_PROGRAM):
-            together = texts[first : first + _KERNELS_IN_A_PROGRAM]
-            with self.lock, self:
-                compiled = cl.Program(self._context, program(OPENCL, together)).build(self._options)
-                built += [(cl.Kernel(compiled, f"run{number}"), False) for number in range(len(together))]
+            kernels = self.exclusively(self._compile, texts[first : first + _KERNELS_IN_A_PROGRAM])
+            built += [(kernel, False) for kernel in kernels]
         return built
+
+    def _compile(self, texts: Sequence[KernelText]) -> list[cl.Kernel]:
+        compiled = cl.Program(self._context, program(self._prelude, texts)).build(self._options)
+        return [cl.Kernel(compiled, f"run{number}") for number in range(len(texts))]
 
     def prepare(self, table: Memory, words: Array, grids: Sequence[Grid], groups: Sequence[int]) -> Enqueue:
         calls = [

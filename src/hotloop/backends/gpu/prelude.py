@@ -7,7 +7,42 @@ sizes, and one launch serves several records. OpenCL has no addresses, so there 
 
 GROUP_SIZE = 256
 
+_NATIVE_FLOAT64 = """\
+#define TO_FLOAT(x) ((float)(x))
+#define TO_DOUBLE(x) ((double)(x))
+#define COUNT_TO_DOUBLE(x) ((double)(x))
+"""
+
+_FLOAT64_AS_BITS = """\
+typedef struct { uint64 bits; } float64_bits;
+#define double float64_bits
+#undef as_double
+FUNCTION double from_bits(uint64 bits) { double x; x.bits = bits; return x; }
+#define as_double from_bits
+FUNCTION float TO_FLOAT(double x) {
+    const uint64 size = x.bits << 1 >> 1, digits = (size & 0xfffffffffffffUL) | 1UL << 52;
+    const int exponent = (int)(size >> 52) - 896, lost = clamp(30 - exponent, 29, 63);
+    const uint rounded = (digits + (1UL << (lost - 1)) - 1 + (digits >> lost & 1)) >> lost;
+    const uint finite = ((uint)max(exponent - 1, 0) << 23) + rounded;
+    const uint beyond = size > 0x7ffUL << 52 ? 0x7fc00000 : 0x7f800000;
+    return as_float((uint)(x.bits >> 63) << 31 | (exponent > 254 ? beyond : finite));
+}
+FUNCTION uint64 scaled_bits(uint64 count, int exponent) {
+    const int top = 63 - (int)clz(count);
+    return count ? ((uint64)(top + exponent + 1022) << 52) + (count << (52 - top)) : 0;
+}
+FUNCTION double TO_DOUBLE(float x) {
+    const uint bits = as_uint(x), exponent = bits >> 23 & 255, fraction = bits & 0x7fffff;
+    const uint64 size = exponent == 255 ? 0x7ffUL << 52 | (uint64)fraction << 29
+        : exponent ? scaled_bits(fraction | 1 << 23, (int)exponent - 150) : scaled_bits(fraction, -149);
+    return from_bits((uint64)(bits >> 31) << 63 | size);
+}
+#define COUNT_TO_DOUBLE(x) from_bits(scaled_bits(x, 0))
+"""
+"""Such a `double` can be moved and converted. Any arithmetic on it fails to compile, so none is silently coarse."""
+
 CUDA = f"""\
+{_NATIVE_FLOAT64}\
 typedef long long int64;
 typedef unsigned long long uint64;
 #define GLOBAL
@@ -32,8 +67,7 @@ FUNCTION unsigned short to_half(float x) {{
 }}
 """
 
-OPENCL = f"""\
-#pragma OPENCL EXTENSION cl_khr_fp64 : enable
+_OPENCL = f"""\
 #pragma OPENCL FP_CONTRACT OFF
 typedef long int64;
 typedef unsigned long uint64;
@@ -52,3 +86,6 @@ typedef unsigned long uint64;
 FUNCTION float from_half(ushort x) {{ return vload_half(0, (const half*)&x); }}
 FUNCTION ushort to_half(float x) {{ ushort y; vstore_half_rte(x, 0, (half*)&y); return y; }}
 """
+
+OPENCL = f"#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n{_OPENCL}{_NATIVE_FLOAT64}"
+OPENCL_WITHOUT_FLOAT64 = _OPENCL + _FLOAT64_AS_BITS

@@ -92,32 +92,34 @@ class GpuRunner:
     def __call__(
         self, inputs: list[DeviceBuffer], numbers: Sequence[float], outputs: list[DeviceBuffer], is_timed: bool
     ) -> None:
+        self._backend.driver.exclusively(self._run, inputs, numbers, outputs)
+
+    def _run(self, inputs: list[DeviceBuffer], numbers: Sequence[float], outputs: list[DeviceBuffer]) -> None:
         backend, table = self._backend, self._table
         driver = backend.driver
-        with driver.lock, driver:
-            # All memory is taken before anything runs, so running out of it loses nothing.
-            arena = backend.take_arena(self.arena_bytes)
-            buffers = (*inputs, *map(backend.pool.take, self._sizes, self._classes), arena, table.buffer)
-            run = Run(driver, buffers, len(inputs))
-            self._format.pack_into(self._header.data, 0, *driver.addresses(run.memories), *numbers)
-            is_sent, table.sent = table.sent is self._bytes, None
-            driver.write(run.memories[-1], 0, self._header if is_sent else self._bytes)
-            table.sent = self._bytes
-            COUNTERS.native_calls += self._call_count
-            COUNTERS.native_launches += self._launch_count
-            for part in self._parts:
-                part.add_to(run, ())
-            for buffer in self._get_overwritten(buffers):
-                buffer.host = None
-            # These may overwrite the inputs, so once begun they must all be made, and the results handed over.
-            run.calls.append(partial(outputs.extend, self._get_outputs(buffers)))
-            remaining = map(call, run.calls)
-            try:
-                driver.check(remaining)
-            except (KeyboardInterrupt, SystemExit):
-                deque(remaining, maxlen=0)
-                raise
-            except RuntimeError as error:
-                outputs.clear()
-                raise InputsLost(*error.args) from error
-            backend.give_back_arena(arena)
+        # All memory is taken before anything runs, so running out of it loses nothing.
+        arena = backend.take_arena(self.arena_bytes)
+        buffers = (*inputs, *map(backend.pool.take, self._sizes, self._classes), arena, table.buffer)
+        run = Run(driver, buffers, len(inputs))
+        self._format.pack_into(self._header.data, 0, *driver.addresses(run.memories), *numbers)
+        is_sent, table.sent = table.sent is self._bytes, None
+        driver.write(run.memories[-1], 0, self._header if is_sent else self._bytes)
+        table.sent = self._bytes
+        COUNTERS.native_calls += self._call_count
+        COUNTERS.native_launches += self._launch_count
+        for part in self._parts:
+            part.add_to(run, ())
+        for buffer in self._get_overwritten(buffers):
+            buffer.host = None
+        # These may overwrite the inputs, so once begun they must all be made, and the results handed over.
+        run.calls.append(partial(outputs.extend, self._get_outputs(buffers)))
+        remaining = map(call, run.calls)
+        try:
+            driver.check(remaining)
+        except (KeyboardInterrupt, SystemExit):
+            deque(remaining, maxlen=0)
+            raise
+        except RuntimeError as error:
+            outputs.clear()
+            raise InputsLost(*error.args) from error
+        backend.give_back_arena(arena)

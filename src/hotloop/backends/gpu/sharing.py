@@ -30,17 +30,16 @@ class CudaSharing:
 
     def lend(self, buffer: DeviceBuffer, is_read_only: bool) -> Array:
         loan = _Loan(buffer, is_read_only)
-        with self._driver.lock, self._driver:
-            self._driver.collect_garbage()
-            self._driver.wait()
+        self._driver.exclusively(self._driver.collect_garbage)
+        self._driver.exclusively(self._driver.wait)
         # The borrower may let go while its own kernels are still running, so the pool gets it back only after them.
         self._driver.destroy_with(loan, lambda: buffer)
         return np.asarray(loan)
 
     def copy_from(self, address: int, size: int) -> DeviceBuffer:
-        with self._driver.lock, self._driver:
-            buffer = self._pool.take(size)
-            if size:
-                self._driver.copy(buffer.memory, address, size)
-            self._driver.wait()
+        driver = self._driver
+        buffer = driver.exclusively(self._pool.take, size)
+        if size:
+            driver.exclusively(driver.copy, buffer.memory, address, size)
+        driver.exclusively(driver.wait)
         return buffer

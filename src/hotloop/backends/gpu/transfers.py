@@ -23,10 +23,9 @@ def as_bytes(array: Array) -> Array:
 
 def upload(driver: Driver, pool: Pool, array: Array) -> DeviceBuffer:
     data = as_bytes(array)
-    with driver.lock, driver:
-        buffer = pool.take(data.size)
-        if data.size:
-            driver.write(buffer.memory, 0, data)
+    buffer = driver.exclusively(pool.take, data.size)
+    if data.size:
+        driver.exclusively(driver.write, buffer.memory, 0, data)
     COUNTERS.transfers += 1
     if data.size <= MOST_MIRRORED_BYTES:
         buffer.host = data.copy()
@@ -38,8 +37,7 @@ def mirror(driver: Driver, buffer: DeviceBuffer) -> Array:
     if buffer.host is None:
         host = np.empty(buffer.size, np.uint8)
         if buffer.size:
-            with driver.lock, driver:
-                driver.read(buffer.memory, 0, host)
+            driver.exclusively(driver.read, buffer.memory, 0, host)
         COUNTERS.transfers += 1
         buffer.host = host
     return buffer.host
@@ -59,7 +57,6 @@ def download(
         return select(download(driver, buffer, dtype, shape, np.asarray))
     if view.size:
         low, high = (bound - host.ctypes.data for bound in np.lib.array_utils.byte_bounds(view))
-        with driver.lock, driver:
-            driver.read(buffer.memory, low, host[low:high])
+        driver.exclusively(driver.read, buffer.memory, low, host[low:high])
         COUNTERS.transfers += 1
     return view
