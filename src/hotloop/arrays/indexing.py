@@ -19,7 +19,7 @@ from hotloop.ir.movement import broadcast_to, update_slice
 from hotloop.ir.types import normalize_axis
 from hotloop.runtime.recorder import record, record_fallible, record_unary
 from hotloop.runtime.state import is_grad_enabled
-from hotloop.runtime.values import Value
+from hotloop.runtime.values import MixedDevices, Value
 
 
 def are_below(indices: Tensor, limit: int) -> bool:
@@ -167,7 +167,7 @@ def assign_slice(x: Tensor, step: ViewStep, values: Any) -> None:
     if new.__class__ is not Value:
         new = record(fill.on(type.device), (new, step.shape), (type.dtype,))
     elif new.type.device is not type.device:
-        raise ValueError(f"cannot write a tensor on {new.type.device} to one on {type.device}; use to_device")
+        raise MixedDevices(f"cannot write a tensor on {new.type.device} to one on {type.device}; use to_device")
     elif new.type.shape != step.shape or new.type.dtype is not type.dtype:
         new = record(fill, (new, step.shape), (type.dtype,))
     write(x, record(update_slice, (x._value or x._read(), new, step.sizes), step.attributes))

@@ -15,7 +15,7 @@ from hotloop.runtime.grad_mode import no_grad
 from hotloop.runtime.recorder import note_overwrite, record, record_unary
 from hotloop.runtime.reentry import STEPS_UNDER_WAY, settle
 from hotloop.runtime.state import forget_view_reads, is_grad_enabled, is_replayed
-from hotloop.runtime.values import Leaf, Origin, Value, new_value
+from hotloop.runtime.values import Leaf, MixedDevices, Origin, Value, new_value
 
 
 class Snapshot(Tensor):
@@ -132,7 +132,7 @@ def write(tensor: Tensor, new: Value) -> None:
     if isinstance(tensor, Snapshot):
         raise ValueError("a state_dict is a read-only snapshot; change a copy, and pass that to load_state_dict")
     if new.type.device is not tensor.device:
-        raise ValueError(f"cannot write a tensor on {new.type.device} to one on {tensor.device}; use to_device")
+        raise MixedDevices(f"cannot write a tensor on {new.type.device} to one on {tensor.device}; use to_device")
     leaf = tensor._leaf()
     if leaf is not None and is_grad_enabled():
         raise RuntimeError("a leaf that requires a gradient can be written only under hl.no_grad()")

@@ -11,7 +11,7 @@ from hotloop.arrays.elementwise import exp, expm1, log, log1p, sqrt, where
 from hotloop.arrays.requirements import required
 from hotloop.arrays.tensor import Tensor, TensorLike
 from hotloop.distributions.constraints import NOT_NEGATIVE, POSITIVE, REAL, UNIT_INTERVAL, Constraint
-from hotloop.distributions.distribution import Distribution, parameter
+from hotloop.distributions.distribution import Distribution, follows_value, parameter
 from hotloop.special import betaln, digamma, gammaln, ndtr, ndtri, xlog1py, xlogy
 
 LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
@@ -32,13 +32,16 @@ class Normal(Distribution):
         noise = random.normal(self._extended_shape(sample_shape), dtype=self._dtype, device=self._device)
         return self.loc + self.scale * noise
 
+    @follows_value
     def log_prob(self, value: TensorLike) -> Tensor:
         scale = self.scale
         return -0.5 * ((self._observed(value) - self.loc) / scale) ** 2 - (log(scale) + LOG_ROOT_TWO_PI)
 
+    @follows_value
     def cdf(self, value: TensorLike) -> Tensor:
         return ndtr((self._observed(value) - self.loc) / self.scale)
 
+    @follows_value
     def icdf(self, value: TensorLike) -> Tensor:
         return self.loc + self.scale * ndtri(self._floats(value))
 
@@ -74,13 +77,16 @@ class LogNormal(Distribution):
     def rsample(self, sample_shape: ShapeLike = ()) -> Tensor:
         return exp(self.base_dist.rsample(sample_shape))
 
+    @follows_value
     def log_prob(self, value: TensorLike) -> Tensor:
         logarithm = log(self._observed(value))
         return self.base_dist.log_prob(logarithm) - logarithm
 
+    @follows_value
     def cdf(self, value: TensorLike) -> Tensor:
         return self.base_dist.cdf(log(self._observed(value)))
 
+    @follows_value
     def icdf(self, value: TensorLike) -> Tensor:
         return exp(self.base_dist.icdf(value))
 
@@ -117,15 +123,18 @@ class Uniform(Distribution):
     def rsample(self, sample_shape: ShapeLike = ()) -> Tensor:
         return random.uniform(self._extended_shape(sample_shape), self.low, self.high)
 
+    @follows_value
     def log_prob(self, value: TensorLike) -> Tensor:
         x, low, high = self._floats(value), self.low, self.high
         if self._validates:
             x = required(x, (low <= x) & (x <= high), "Uniform: a value must be between low and high")
         return where((low <= x) & (x < high), -log(high - low), -math.inf)
 
+    @follows_value
     def cdf(self, value: TensorLike) -> Tensor:
         return ((self._observed(value) - self.low) / (self.high - self.low)).clip(0, 1)
 
+    @follows_value
     def icdf(self, value: TensorLike) -> Tensor:
         return self.low + self._floats(value) * (self.high - self.low)
 
@@ -156,6 +165,7 @@ class Gamma(Distribution):
     def rsample(self, sample_shape: ShapeLike = ()) -> Tensor:
         return random.gamma(self.concentration, self._extended_shape(sample_shape), 1 / self.rate)
 
+    @follows_value
     def log_prob(self, value: TensorLike) -> Tensor:
         x, a, rate = self._observed(value), self.concentration, self.rate
         return a * log(rate) + xlogy(a - 1, x) - rate * x - gammaln(a)
@@ -190,6 +200,7 @@ class Beta(Distribution):
     def rsample(self, sample_shape: ShapeLike = ()) -> Tensor:
         return random.beta(self.concentration1, self.concentration0, self._extended_shape(sample_shape))
 
+    @follows_value
     def log_prob(self, value: TensorLike) -> Tensor:
         x, a, b = self._observed(value), self.concentration1, self.concentration0
         return xlogy(a - 1, x) + xlog1py(b - 1, -x) - betaln(a, b)
@@ -228,6 +239,7 @@ class StudentT(Distribution):
         noise = random.normal(shape, dtype=self._dtype, device=self._device)
         return self.loc + self.scale * noise * sqrt(half) / sqrt(random.gamma(half, shape))
 
+    @follows_value
     def log_prob(self, value: TensorLike) -> Tensor:
         df, scale = self.df, self.scale
         square = ((self._observed(value) - self.loc) / scale) ** 2

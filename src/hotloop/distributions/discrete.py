@@ -25,7 +25,7 @@ from hotloop.distributions.constraints import (
     WEIGHTS,
     Constraint,
 )
-from hotloop.distributions.distribution import Distribution, parameter, the_one_given
+from hotloop.distributions.distribution import Distribution, follows_value, parameter, the_one_given
 from hotloop.ir.dtypes import int64
 from hotloop.special import gammaln, logit, xlogy
 
@@ -67,6 +67,7 @@ class Bernoulli(Distribution):
         logits = self.logits
         return -logaddexp(-logits, 0), -logaddexp(logits, 0)
 
+    @follows_value
     def log_prob(self, value: TensorLike) -> Tensor:
         x, (of_one, of_zero) = self._observed(value), self._log_probs()
         return weighted(x, of_one) + weighted(1 - x, of_zero)
@@ -114,6 +115,7 @@ class Categorical(Distribution):
         logits = log(self.probs) if "probs" in self._given else self.logits
         return random.categorical(broadcast_to(logits, self._extended_shape(sample_shape) + logits.shape[-1:]))
 
+    @follows_value
     def log_prob(self, value: TensorLike) -> Tensor:
         x, logits = beside(value, self._device), self.logits
         index, count = x.astype(int64), logits.shape[-1]
@@ -149,6 +151,7 @@ class Poisson(Distribution):
     def sample(self, sample_shape: ShapeLike = ()) -> Tensor:
         return random.poisson(self.rate, self._extended_shape(sample_shape), dtype=self._dtype)
 
+    @follows_value
     def log_prob(self, value: TensorLike) -> Tensor:
         x, rate = self._observed(value), self.rate
         return xlogy(x, rate) - rate - gammaln(x + 1)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import functools
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar, Self, TypeVar, cast
 
 import numpy as np
 
@@ -17,10 +19,29 @@ from hotloop.distributions.constraints import REAL, Constraint
 from hotloop.ir.dtypes import DType, promote
 from hotloop.runtime.default_dtype import get_default_dtype
 from hotloop.runtime.grad_mode import no_grad
+from hotloop.runtime.state import is_readable
+from hotloop.runtime.values import HOST
+
+Method = TypeVar("Method", bound=Callable[..., Tensor])
 
 
 def parameter(name: str) -> Any:
     return property(lambda self: self._parameter(name))
+
+
+def follows_value(method: Method) -> Method:
+    """For a method of a value: parameters that were not given as tensors go to that value's device."""
+
+    @functools.wraps(method)
+    def placed(self: Distribution, value: TensorLike) -> Tensor:
+        return method(self._on(device_of(value)), value)
+
+    return cast(Method, placed)
+
+
+def _copied_to(x: Tensor, device: str) -> Tensor:
+    """A constant is made there afresh, since the body of a loop cannot move a tensor."""
+    return asarray(x.numpy(), device=device) if is_readable() and not x.requires_grad else x.to_device(device)
 
 
 def the_one_given(**alternatives: Any) -> dict[str, Any]:
@@ -39,7 +60,8 @@ class Distribution:
     _given: dict[str, Tensor | float]
     """The caller's own tensors, so that a distribution follows an optimizer's updates of them."""
     _dtype: DType
-    _device: str
+    _device: str = HOST
+    _has_tensors = True
 
     def __init__(
         self, batch_shape: ShapeLike = (), event_shape: ShapeLike = (), validate_args: bool | None = None
@@ -51,6 +73,7 @@ class Distribution:
     def _define(self, validate_args: bool | None, **parameters: Any) -> None:
         """In place of `__init__`, for a subclass whose shapes follow from its parameters."""
         self._device = device_of(*parameters.values())
+        self._has_tensors = any(isinstance(x, Tensor) for x in parameters.values())
         # Python's floats take the precision of the tensors beside them.
         floats = [x.dtype for x in parameters.values() if isinstance(x, Tensor) and x.dtype.is_float]
         beside_tensors = functools.reduce(promote, floats) if floats else None
@@ -69,6 +92,15 @@ class Distribution:
         for name, x in given.items():
             if isinstance(x, float):
                 self._checked(x, self._constraints[name], name)
+
+    def _on(self, device: str) -> Self:
+        """One that was given no tensor has no device of its own, as a Python number has none."""
+        if self._has_tensors or device is HOST:
+            return self
+        twin = copy.copy(self)
+        twin._device = device
+        twin._given = {name: _copied_to(x, device) if isinstance(x, Tensor) else x for name, x in self._given.items()}
+        return twin
 
     def _tensor(self, x: Any, of_python_numbers: DType | None) -> Tensor:
         return beside(x, self._device, None if isinstance(x, np.ndarray) else of_python_numbers)

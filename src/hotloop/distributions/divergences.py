@@ -44,7 +44,7 @@ def kl_divergence(p: Distribution, q: Distribution) -> Tensor:
         if (formula := _FORMULAS.get((kinds[0], kinds[1]))) is not None:
             if p.event_shape != q.event_shape:
                 raise ValueError(f"kl_divergence: the event shapes {p.event_shape} and {q.event_shape} differ")
-            return formula(p, q)
+            return formula(p._on(q._device), q._on(p._device))
     raise NotImplementedError(f"no divergence of {type(p).__name__} from {type(q).__name__}; see register_kl")
 
 

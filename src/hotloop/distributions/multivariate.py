@@ -18,7 +18,7 @@ from hotloop.distributions.constraints import (
     Constraint,
 )
 from hotloop.distributions.continuous import LOG_ROOT_TWO_PI
-from hotloop.distributions.distribution import Distribution, parameter, the_one_given
+from hotloop.distributions.distribution import Distribution, follows_value, parameter, the_one_given
 from hotloop.special import digamma, gammaln, xlogy
 
 
@@ -101,6 +101,7 @@ class MultivariateNormal(Distribution):
         noise = random.normal(self._extended_shape(sample_shape), dtype=self._dtype, device=self._device)
         return self.loc + applied(self._factor(), noise)
 
+    @follows_value
     def log_prob(self, value: TensorLike) -> Tensor:
         factor = self._factor()
         distances = whitened(factor, self._observed(value) - self.loc)
@@ -133,6 +134,7 @@ class Dirichlet(Distribution):
     def rsample(self, sample_shape: ShapeLike = ()) -> Tensor:
         return random.dirichlet(self.concentration, self._extended_shape(sample_shape)[:-1])
 
+    @follows_value
     def log_prob(self, value: TensorLike) -> Tensor:
         alpha = self.concentration
         return xlogy(alpha - 1, self._observed(value)).sum(-1) - log_multivariate_beta(alpha)

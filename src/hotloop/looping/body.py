@@ -15,7 +15,7 @@ from hotloop.random import reserve
 from hotloop.runtime.recorder import record, record_fallible, record_many, record_unary
 from hotloop.runtime.regions import Region
 from hotloop.runtime.state import is_grad_enabled
-from hotloop.runtime.values import HOST, Value, ValueType, value_type
+from hotloop.runtime.values import HOST, MixedDevices, Value, ValueType, value_type
 
 
 def row_type(stack: ValueType) -> ValueType:
@@ -68,7 +68,7 @@ class Body:
         device, *others = body.devices.union([x.type.device for x in (*carried, *stacks)]) or [HOST]
         if others:
             used = " and ".join(sorted([device, *others]))
-            raise ValueError(f"{self._name}: the function must stay on one device, and this one uses {used}")
+            raise MixedDevices(f"{self._name}: the function must stay on one device, and this one uses {used}")
         if body.counts:
             # A turn draws the numbers that it would if the turns were run one after another.
             drawn, step = self._region.drawn, 0 if shares_draws else self._region.drawn * GAMMA

@@ -7,12 +7,13 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from hotloop.arrays.conversion import asarray, beside, value_of
+from hotloop.arrays.conversion import beside, value_of
 from hotloop.arrays.manipulation import moveaxis
 from hotloop.arrays.nesting import Nesting, flatten, unflatten
 from hotloop.arrays.tensor import Tensor
 from hotloop.ir.types import normalize_axis
 from hotloop.looping.body import Body, row_type
+from hotloop.looping.placing import on_its_device
 from hotloop.runtime.reentry import interrupting
 from hotloop.runtime.state import is_busy
 from hotloop.runtime.values import Value
@@ -40,8 +41,20 @@ def _mapped(f: Callable[..., Any], in_axes: Any, out_axes: Any, arguments: Any, 
         return interrupting(_mapped, f, in_axes, out_axes, arguments, keywords)
     leaves, nesting = flatten((arguments, keywords))
     axes = _axes_of_leaves((in_axes, 0), nesting, "in_axes")
+    given = [x for x, axis in zip(leaves, axes) if axis is not None]
+    return on_its_device(given, lambda device: _mapped_on(device, f, leaves, nesting, axes, out_axes))
+
+
+def _mapped_on(
+    device: str,
+    f: Callable[..., Any],
+    leaves: list[Any],
+    nesting: Nesting | None,
+    axes: list[int | None],
+    out_axes: Any,
+) -> Any:
     positions = [position for position, axis in enumerate(axes) if axis is not None]
-    stacks = [value_of(_with_axis_moved(asarray(leaves[n]), axes[n] or 0, 0)) for n in positions]
+    stacks = [value_of(_with_axis_moved(beside(leaves[n], device), axes[n] or 0, 0)) for n in positions]
     sizes = {x.type.shape[0] for x in stacks}
     if len(sizes) != 1:
         raise ValueError(f"vmap: the mapped axes must have one length, and they have {sorted(sizes) or 'none'}")
@@ -51,7 +64,7 @@ def _mapped(f: Callable[..., Any], in_axes: Any, out_axes: Any, arguments: Any, 
         nonlocal of_outputs
         given, named = unflatten((dict(enumerate(leaves)) | dict(zip(positions, rows))).values(), nesting)
         outputs, of_outputs = flatten(f(*given, **named))
-        return [value_of(beside(y, stacks[0].type.device)) for y in outputs]
+        return [value_of(beside(y, device)) for y in outputs]
 
     body = Body("vmap", call, (), [row_type(x.type) for x in stacks])
     axes = _axes_of_leaves(out_axes, of_outputs, "out_axes")

@@ -6,10 +6,11 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from hotloop.arrays.conversion import asarray, beside, device_of, value_of
+from hotloop.arrays.conversion import asarray, beside, value_of
 from hotloop.arrays.nesting import Nesting, flatten, flatten_like, unflatten
 from hotloop.arrays.tensor import Tensor
 from hotloop.looping.body import Body, row_type
+from hotloop.looping.placing import on_its_device
 from hotloop.runtime.reentry import interrupting
 from hotloop.runtime.state import is_busy
 from hotloop.runtime.values import Value
@@ -33,12 +34,15 @@ def _length_of(stacks: Sequence[Value], length: int | None) -> int:
 class _Turn:
     """The user's function, on flat lists."""
 
-    def __init__(self, f: Callable[[Any, Any], Any], of_carry: Nesting | None, of_rows: Nesting | None, count: int):
+    def __init__(
+        self, f: Callable[[Any, Any], Any], of_carry: Nesting | None, of_rows: Nesting | None, count: int, device: str
+    ):
         self._f, self._of_carry, self._of_rows, self._count = f, of_carry, of_rows, count
+        self._device = device
         self.of_outputs: Nesting | None = None
 
     def __call__(self, tensors: list[Tensor]) -> list[Value]:
-        carried, device = tensors[: self._count], device_of(*tensors)
+        carried, device = tensors[: self._count], self._device
         returned = self._f(unflatten(carried, self._of_carry), unflatten(tensors[self._count :], self._of_rows))
         if not isinstance(returned, tuple | list) or len(returned) != 2:
             raise TypeError("scan: the function must return a pair: what is carried on, and this turn's output or None")
@@ -65,12 +69,17 @@ def scan(
     """
     if is_busy():
         return interrupting(scan, f, init, xs, length, reverse)
+    return on_its_device(flatten((init, xs))[0], lambda device: _scan_on(device, f, init, xs, length, reverse))
+
+
+def _scan_on(
+    device: str, f: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any, length: int | None, reverse: bool
+) -> tuple[Any, Any]:
     (firsts, of_carry), (rows, of_rows) = flatten(init), flatten(xs)
-    device = device_of(*firsts, *rows)
     carried, stacks = ([value_of(beside(x, device)) for x in leaves] for leaves in (firsts, rows))
     length = _length_of(stacks, length)
     # A Python number in `init` takes the dtype that the function gives it, which may in turn change another's.
-    turn = _Turn(f, of_carry, of_rows, len(carried))
+    turn = _Turn(f, of_carry, of_rows, len(carried), device)
     for _ in range(len(carried) + 1):
         body = Body("scan", turn, [x.type for x in carried], [row_type(x.type) for x in stacks])
         pairs = enumerate(zip(firsts, carried, body.types))

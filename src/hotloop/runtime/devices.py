@@ -90,6 +90,10 @@ def available() -> list[str]:
     return [name for name, trouble in survey().items() if trouble is None]
 
 
+def opened_accelerators() -> list[str]:
+    return [name for name in list(_BACKENDS) if name != HOST]
+
+
 def wait() -> None:
     """Until every device has done all that it has been given."""
     for opened in ACCELERATORS:

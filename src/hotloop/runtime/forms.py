@@ -15,7 +15,7 @@ from hotloop.ir.loops import checked_loop, loop
 from hotloop.ir.sizes import Shape, hints
 from hotloop.ir.types import Type
 from hotloop.ir.verify import DefinitionError
-from hotloop.runtime.values import HOST, OperandType, ValueType, value_type
+from hotloop.runtime.values import HOST, MixedDevices, OperandType, ValueType, value_type
 
 TENSOR, NUMBER, SIZES = "tensor", "number", "sizes"
 
@@ -120,7 +120,7 @@ def _devices(op: Op, attributes: Attributes, types: Sequence[OperandType]) -> tu
         return device, [cast(ValueType, x).device for x in itertools.compress(types, attributes[0].wanted)]
     for x in tensors:
         if x.device is not device:
-            raise ValueError(f"got tensors on {x.device} and on {device}; move one with to_device")
+            raise MixedDevices(f"got tensors on {x.device} and on {device}; move one with to_device")
     return device, itertools.repeat(op.device or device)
 
 

@@ -26,6 +26,10 @@ MOST_AXES = 32
 MOST_BYTES = 1 << 60
 
 
+class MixedDevices(ValueError):
+    """Tensors that must be on one device are on two."""
+
+
 class ValueType:
     """Interned, so that the recorder's look-ups hash addresses. `tracked` says that a gradient is wanted.
 

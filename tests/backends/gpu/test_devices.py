@@ -15,6 +15,7 @@ from tiers import assert_close, assert_same, leaf, sample
 
 import hotloop as hl
 import hotloop.nn.functional as F
+from hotloop import distributions as D
 from hotloop import nn, optim
 from hotloop.runtime import devices
 from hotloop.runtime.flush import flush
@@ -61,6 +62,35 @@ def test_numpy_operands_and_indices_follow_the_tensor(gpu):
 def test_two_devices_in_one_op_raise(gpu, line):
     with pytest.raises(ValueError, match="to_device"):
         exec(line, {"hl": hl, "nn": nn, "here": hl.ones(2), "there": hl.ones(2, device=gpu)})
+
+
+def test_a_distribution_with_no_tensor_follows_what_it_meets(gpu):
+    def results(device):
+        x, normal, shares = hl.asarray([0.25, 0.75], device=device), D.Normal(0, 2), D.Categorical([0.2, 0.8])
+        found = [normal.log_prob(x), D.Uniform(0, 2).cdf(x), D.Uniform(np.zeros(2, np.float32), 2).icdf(x)]
+        found += [D.kl_divergence(D.Normal(x, 1), normal), D.kl_divergence(normal, D.Normal(x, 1))]
+        found.append(hl.vmap(shares.log_prob)(hl.asarray([1, 0], device=device)))
+        assert {y.device for y in found} == {device} and normal.mean.device == "cpu"
+        return hl.stack(found)
+
+    with hl.mode("compile"):
+        assert_close(results(gpu), results("cpu"))
+        with pytest.raises(ValueError, match="to_device"):
+            D.Normal(hl.zeros(()), 1).log_prob(hl.zeros((), device=gpu))
+
+
+def test_a_loop_with_no_tensor_follows_those_that_it_captures(gpu):
+    weight = hl.asarray(2.0, device=gpu).requires_grad_()
+    with hl.mode("compile"):
+        power, _ = hl.scan(lambda c, _: (c * weight, None), 1.0, length=3)
+        count, copies = hl.scan(lambda c, _: (c + 1, weight.detach()), 0, length=2)
+        found = [power, count, copies, hl.vmap(lambda x: x * weight.detach())(np.float32([1, 2]))]
+        power.backward()
+        assert [y.tolist() for y in (*found, weight.grad)] == [8, 2, [2, 2], [2, 4], 12]
+        assert {y.device for y in found} == {gpu}
+        assert hl.scan(lambda c, _: (c + 1, None), 0, length=2)[0].device == "cpu"
+        with pytest.raises(ValueError, match="to_device"):
+            hl.scan(lambda c, _: (c * weight * hl.ones(()), None), 1.0, length=3)
 
 
 def test_gradients_of_every_order_cross_back(gpu, mode):
