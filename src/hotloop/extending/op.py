@@ -21,7 +21,7 @@ from hotloop.runtime.grad_mode import no_grad
 from hotloop.runtime.recorder import record_fallible, record_many
 from hotloop.runtime.reentry import interrupting
 from hotloop.runtime.state import forbid_replay, is_busy
-from hotloop.runtime.values import HOST, Value
+from hotloop.runtime.values import HOST, MixedDevices, Value
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -109,7 +109,7 @@ class CustomOp:
             raise OverflowError(f"{self.__name__}: a Python integer among its inputs is out of range for int64")
         inputs = [beside(x, device) if number is None else number for x, number in zip(leaves, numbers)]
         if len(used := {x.device for x in inputs if isinstance(x, Tensor)}) > 1:
-            raise ValueError(f"{self.__name__}: got tensors on {' and on '.join(sorted(used))}; use to_device")
+            raise MixedDevices(f"{self.__name__}: got tensors on {' and on '.join(sorted(used))}; use to_device")
         settings = tuple(sorted(keywords.items()))
         for key, value in settings:
             if isinstance(value, Tensor) or value.__hash__ is None:

@@ -66,10 +66,14 @@ def test_two_devices_in_one_op_raise(gpu, line):
 
 def test_a_distribution_with_no_tensor_follows_what_it_meets(gpu):
     def results(device):
-        x, normal, shares = hl.asarray([0.25, 0.75], device=device), D.Normal(0, 2), D.Categorical([0.2, 0.8])
-        found = [normal.log_prob(x), D.Uniform(0, 2).cdf(x), D.Uniform(np.zeros(2, np.float32), 2).icdf(x)]
+        x, normal, listed = hl.asarray([0.25, 0.75], device=device), D.Normal(0, 2), D.Normal([0.2, 0.8], 1, False)
+        found = [
+            normal.log_prob(x),
+            D.Uniform(0, 2, False).cdf(x),
+            D.Uniform(np.zeros(2, np.float32), 2, False).icdf(x),
+        ]
         found += [D.kl_divergence(D.Normal(x, 1), normal), D.kl_divergence(normal, D.Normal(x, 1))]
-        found.append(hl.vmap(shares.log_prob)(hl.asarray([1, 0], device=device)))
+        found.append(hl.vmap(listed.log_prob)(x)[0])
         assert {y.device for y in found} == {device} and normal.mean.device == "cpu"
         return hl.stack(found)
 

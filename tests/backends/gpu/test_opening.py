@@ -193,7 +193,8 @@ def test_without_float64_a_model_trains_and_float64_runs_on_the_host(weak):
         F.scaled_dot_product_attention(x, x, x, dropout_p=0.1).sum().backward()
         optim.AdamW([x], lr=0.1).step()
         column_sums = sum(((wide * n).sum(0) for n in range(1, 6)), wide.sum(0))
-        return x.detach(), wide @ wide + hl.linspace(0, 1, 3, dtype=hl.float64, device=device), column_sums
+        scattered = hl.scatter_add(wide[0], [1, 1, 2], wide[1])
+        return x.detach(), scattered, wide @ wide + hl.linspace(0, 1, 3, dtype=hl.float64, device=device), column_sums
 
     for ours, theirs in zip(results(weak), results("cpu")):
         assert_close(ours, theirs)

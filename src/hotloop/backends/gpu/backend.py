@@ -83,7 +83,7 @@ def gpu_registry(has_library: bool, has_float64: bool = True) -> Registry:
     registry.offer([repeat], ALL, lower_loop)
     registry.offer(PART_OPS, (*_FLOATS, complex64, complex128), lower_elementwise)
     registry.offer([take_rows], ALL, lower_take)
-    registry.offer([put_rows], (bool_, *INTEGERS, *FLOATS), lower_put)
+    registry.offer([put_rows], (*computed, *_HALVES), lower_put)
     registry.offer([combine_rows], computed, lower_put)
     registry.offer([last_equal], INTEGERS, lower_last_equal)
     return registry
