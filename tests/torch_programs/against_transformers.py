@@ -5,10 +5,11 @@ import copy
 import pytest
 import torch
 import transformers
-from torch_programs.beside import fallbacks, plain
+from torch_programs.beside import fallbacks, is_accelerated, plain
 
 import hotloop as hl
 from hotloop.torch import accelerate
+from hotloop.torch.acceleration import take_over_if_unshared
 
 VOCABULARY = 96
 TOKENS = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -84,10 +85,8 @@ MODELS = {
     ),
 }
 GENERATING = [name for name, (task, _, _) in MODELS.items() if task in ("CausalLM", "Seq2SeqLM", "SpeechSeq2Seq")]
-TRAINING_FALLBACKS = {"wav2vec2": 1, "mixtral": 2}
-"""The CTC loss, and in each layer a count that is added to plain zeros."""
-GENERATING_FALLBACKS = {("mamba", 1): 16, ("mamba", 3): 2}
-"""Each layer's writes to a cache that starts as plain zeros. A beam search soon replaces it."""
+TRAINING_FALLBACKS = {"wav2vec2": 1}
+"""The CTC loss."""
 RANDOM_SETTINGS = ("dropout", "pdrop", "drop_path", "layerdrop")
 
 
@@ -138,9 +137,24 @@ def test_generated_tokens(name, beams):
     eager.config.output_router_logits = fast.config.output_router_logits = False
     settings = {"max_new_tokens": 8, "num_beams": beams, "do_sample": False, "repetition_penalty": 1.3}
     expected = eager.eval().generate(**batch, **settings)
-    with fallbacks(GENERATING_FALLBACKS.get((name, beams), 0)):
+    with fallbacks(0):
         tokens = fast.eval().generate(**batch, **settings)
     assert tokens.tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("name", ["gpt2", "resnet", "wav2vec2"])
+def test_a_saved_model_opens_plain_and_can_be_taken_over_whole(name, tmp_path):
+    """They have tied weights, buffers and a parametrization."""
+    eager, fast, batch = both_models(name)
+    for model in (eager, fast):
+        step(model, batch)
+        torch.optim.SGD(model.parameters(), 1e-3).step()
+    fast.save_pretrained(tmp_path)
+    loaded = type(eager).from_pretrained(tmp_path)
+    tensors = [*loaded.parameters(), *loaded.buffers()]
+    assert not any(map(is_accelerated, tensors))
+    torch.testing.assert_close(loaded.state_dict(), eager.state_dict(), rtol=1e-3, atol=1e-4)
+    assert all(map(take_over_if_unshared, tensors))
 
 
 def test_trainer(tmp_path):

@@ -3,18 +3,15 @@
 From `tests/`: `python -m torch_programs.module_samples [NAME ...] [--dtype float32] [--mode eager] [--most 5]`.
 """
 
-import argparse
 import copy
-import fnmatch
 import random
 import warnings
-from collections import Counter
 
 import torch
 from torch.testing._internal.common_modules import module_db
 from torch.utils._pytree import tree_leaves, tree_map
 from torch_programs.beside import plain
-from torch_programs.op_samples import DIFFERS, FELL_BACK, RAISED, TRANSLATED, difference, tensors
+from torch_programs.op_samples import DIFFERS, FELL_BACK, RAISED, TRANSLATED, difference, report, tensors
 
 import hotloop as hl
 from hotloop.torch import accelerate
@@ -110,26 +107,5 @@ def weights_of(info, sample):
     )
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=["*"])
-    parser.add_argument("--dtype", default="float32")
-    parser.add_argument("--mode", default="auto")
-    parser.add_argument("--most", type=int, help="samples of each module")
-    options, total = parser.parse_args(), Counter()
-    torch.set_num_threads(1)
-    for info in module_db:
-        if any(fnmatch.fnmatch(info.module_cls.__name__, x) for x in options.names):
-            with hl.mode(options.mode):
-                found = outcomes(info, getattr(torch, options.dtype), options.most)
-            total += (counts := Counter(outcome for outcome, _, _ in found))
-            if counts.keys() - {TRANSLATED}:
-                print(info.name, dict(counts), flush=True)
-            for outcome, reason, description in [x for x in found if x[0] in (RAISED, DIFFERS)][:2]:
-                print(f"    {outcome}: {reason}\n      {description[:300]}")
-    print({outcome: f"{count} ({count / total.total():.1%})" for outcome, count in total.items()})
-    raise SystemExit(bool(total[DIFFERS]))
-
-
 if __name__ == "__main__":
-    main()
+    report(__doc__, [(info.module_cls.__name__, info) for info in module_db], outcomes)

@@ -243,28 +243,37 @@ def shares(counts):
     return {name: count / max(1, counted.total()) for name, count in counted.items()}
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+def report(description, named_subjects, outcomes_of, describe=str, **switches):
+    """The command line of each database of samples. `switches` has the help for more keywords of `outcomes_of`."""
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("names", nargs="*", default=["*"])
     parser.add_argument("--dtype", default="float32", help="several may be joined by commas")
     parser.add_argument("--mode", default="auto")
-    parser.add_argument("--most", type=int, help="samples of each op")
-    parser.add_argument("--variants", action="store_true", help="also the methods, and those that write in place")
-    parser.add_argument("--ties", action="store_true", help="round the floats to a few whole numbers")
+    parser.add_argument("--most", type=int, help="samples of each")
+    for switch, meaning in switches.items():
+        parser.add_argument(f"--{switch}", action="store_true", help=meaning)
     options, total = parser.parse_args(), Counter()
+    chosen = {switch: getattr(options, switch) for switch in switches}
     torch.set_num_threads(1)
-    for op in op_db:
-        for dtype in options.dtype.split(",") if any(fnmatch.fnmatch(op.name, x) for x in options.names) else ():
+    for name, subject in named_subjects:
+        for dtype in options.dtype.split(",") if any(fnmatch.fnmatch(name, x) for x in options.names) else ():
             with hl.mode(options.mode):
-                found = list(outcomes(op, getattr(torch, dtype), options.most, options.variants, options.ties))
+                found = list(outcomes_of(subject, getattr(torch, dtype), options.most, **chosen))
             total += (counts := Counter(outcome for outcome, _, _ in found))
             if counts.keys() - {TRANSLATED, REFUSED, NOTHING_ACCELERATED}:
-                print(full_name(op), dtype, dict(counts), flush=True)
+                print(name, dtype, dict(counts), flush=True)
             for outcome, reason, sample in [x for x in found if x[0] in (RAISED, DIFFERS)][:2]:
-                print(f"    {outcome}: {reason}\n      {sample.summary()[:300]}")
+                print(f"    {outcome}: {reason}\n      {describe(sample)[:300]}")
     print(dict(total), {name: f"{share:.1%}" for name, share in shares(total).items()})
     raise SystemExit(bool(total[DIFFERS]))
 
 
 if __name__ == "__main__":
-    main()
+    report(
+        __doc__,
+        [(full_name(op), op) for op in op_db],
+        outcomes,
+        lambda sample: sample.summary(),
+        variants="also the methods, and those that write in place",
+        ties="round the floats to a few whole numbers",
+    )

@@ -3,18 +3,15 @@
 From `tests/`: `python -m torch_programs.optimizer_samples [NAME ...] [--dtype float32] [--mode eager] [--most 5]`.
 """
 
-import argparse
 import copy
-import fnmatch
 import random
 import warnings
-from collections import Counter
 
 import torch
 from torch.testing._internal.common_optimizers import _get_optim_inputs_including_global_cliquey_kwargs, optim_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch_programs.beside import plain
-from torch_programs.op_samples import DIFFERS, FELL_BACK, RAISED, TRANSLATED, difference
+from torch_programs.op_samples import DIFFERS, FELL_BACK, RAISED, TRANSLATED, difference, report
 
 import hotloop as hl
 from hotloop.torch import accelerate
@@ -90,24 +87,5 @@ def outcomes(info, dtype, most=None):
     return found
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=["*"])
-    parser.add_argument("--dtype", default="float32")
-    parser.add_argument("--mode", default="auto")
-    parser.add_argument("--most", type=int, help="samples of each optimizer")
-    options, total = parser.parse_args(), Counter()
-    for info in optim_db:
-        if any(fnmatch.fnmatch(info.name, x) for x in options.names):
-            with hl.mode(options.mode):
-                found = outcomes(info, getattr(torch, options.dtype), options.most)
-            total += (counts := Counter(outcome for outcome, _, _ in found))
-            print(info.name, dict(counts), flush=True)
-            for outcome, reason, sample in [x for x in found if x[0] in (RAISED, DIFFERS)][:2]:
-                print(f"    {outcome}: {reason}\n      {sample}")
-    print({outcome: f"{count} ({count / total.total():.1%})" for outcome, count in total.items()})
-    raise SystemExit(bool(total[DIFFERS]))
-
-
 if __name__ == "__main__":
-    main()
+    report(__doc__, [(info.name, info) for info in optim_db], outcomes)

@@ -111,6 +111,22 @@ assert model(torch.ones(2)).tolist() == model.bias.tolist() and type(model.weigh
     assert launch(tmp_path, "-c", source) == 0
 
 
+def test_an_average_that_is_never_called_comes_to_be_accelerated(tmp_path):
+    source = """
+import copy, torch, hotloop
+model = torch.nn.Linear(2, 2)
+average, unused, start = copy.deepcopy(model), copy.deepcopy(model), model.bias.detach().clone()
+for _ in range(3):
+    before = hotloop.stats().torch_fallbacks
+    model(torch.ones(2))
+    for mean, weight in zip(average.parameters(), model.parameters()):
+        mean.data.add_(weight.data)
+assert hotloop.stats().torch_fallbacks == before and type(unused.bias) is torch.nn.Parameter
+assert torch.allclose(average.bias, 4 * start)
+"""
+    assert launch(tmp_path, "-c", source) == 0
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, PyTorch has another OpenMP")
 @pytest.mark.parametrize("is_chosen", [False, True])
 def test_openmp_gets_too_many_threads_to_spin_unless_the_user_has_chosen(is_chosen, tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize, rnn
 from torch.testing._internal.common_modules import module_db
 from torch_programs import module_samples
-from torch_programs.beside import fallbacks, same_as_eager
+from torch_programs.beside import fallbacks, is_accelerated, same_as_eager
 from torch_programs.op_samples import DIFFERS, RAISED
 
 import hotloop as hl
@@ -156,9 +156,11 @@ def test_factors_given_by_name():
 @pytest.mark.parametrize("is_written", [False, True])
 def test_memory_that_a_weight_came_from_keeps_its_elements(tmp_path, is_written):
     np.ones((256, 256), np.float32).tofile(tmp_path / "weight")
-    mapped, layer = np.memmap(tmp_path / "weight", np.float32, "c", shape=(256, 256)), nn.Linear(256, 256)
+    storage, layer = torch.UntypedStorage.from_file(str(tmp_path / "weight"), False, 4 << 16), nn.Linear(256, 256)
+    mapped = torch.empty(0).set_(storage).view(256, 256)
     if is_written:
         mapped[100] = 2
-    layer.weight = nn.Parameter(torch.from_numpy(mapped))
-    accelerate(layer)
+    # Each weight from safetensors has a slice of the file's storage.
+    layer.weight = nn.Parameter(torch.empty(0).set_(storage[:]).view(256, 256))
+    assert is_accelerated(accelerate(layer).weight)
     assert layer.weight.sum().item() == mapped.sum() == 256 * (256 + is_written)

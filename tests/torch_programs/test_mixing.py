@@ -1,8 +1,10 @@
 """Plain and accelerated tensors in one program, fallbacks, and how a gradient or a write could be lost."""
 
+import contextlib
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -187,9 +189,108 @@ def writes_through_a_view_of_a_plain_tensor(fast):
 def a_plain_model_loads_an_accelerated_ones_state(fast):
     source, target = fast(nn.Linear(3, 2)), nn.Linear(3, 2)
     target.load_state_dict(source.state_dict())
-    target.bias.data = source.bias.data * 2
     assert not any(map(is_accelerated, target.parameters()))
     return target.state_dict()
+
+
+@program
+def plain_tensors_share_the_data_that_they_are_given(fast):
+    source, target = fast(nn.Linear(3, 2)), nn.Linear(3, 2)
+    old_bias = target.bias.detach()
+    target.weight.data, target.bias.data = source.weight.data, source.bias.data
+    source(torch.randn(3)).sum().backward()
+    torch.optim.SGD(source.parameters(), 0.1).step()
+    return target.state_dict(), old_bias
+
+
+@program
+def a_plain_operand_can_still_be_resized(fast):
+    x, labels = fast(torch.randn(2)), torch.randn(2, 3)
+    products = x * labels.T, x.bfloat16() * labels.bfloat16()[:, 1]
+    return products, labels.resize_(9).fill_(1)
+
+
+@program
+def small_stores_and_one_hot_codes_stay_in_the_trace(fast):
+    x, values, codes = fast(torch.randn(3, 4)), torch.zeros(5), torch.zeros(3, 4)
+    with fallbacks(0):
+        values[1:4] = x[:, 0]
+        codes.scatter_(1, x.argmax(1, keepdim=True), 1)
+    large, shared = torch.zeros(1 << 15, 4), torch.zeros(4).share_memory_()
+    large[0] = shared[:] = x[0]
+    assert not is_accelerated(large) and not is_accelerated(shared)
+    return values, codes, large[:2], shared
+
+
+@program
+def a_view_is_taken_over_only_if_its_base_is_forgotten(fast):
+    x, held = fast(torch.randn(2)), torch.zeros(3)
+    free, bound = torch.zeros(3)[1:], held[1:]
+    free[:] = bound[:] = x
+    assert is_accelerated(free) == (fast is accelerate)
+    return free, held
+
+
+@program
+def weights_are_initialized_from_pytorchs_own_stream(fast):
+    model = fast(nn.Linear(3, 2))
+    nn.init.kaiming_normal_(model.weight)
+    model.bias.data[1:].uniform_()
+    return model.state_dict(), torch.rand(1)
+
+
+@program
+def legacy_variables(fast):
+    x = torch.autograd.Variable(fast(leaf(3)).data * 2, requires_grad=True)
+    (x * x + torch.autograd.Variable(x)).sum().backward()
+    return x.grad
+
+
+@program
+def a_scripted_module_after_an_accelerated_one(fast):
+    first, second = fast(nn.Linear(3, 4)), torch.jit.script(nn.Linear(4, 2))
+    second(first(torch.randn(5, 3))).square().sum().backward()
+    return first.weight.grad, second.weight.grad
+
+
+@program
+def scripted_elementwise_functions_are_translated(fast):
+    source = "def f(x, y):\n  return torch.add(1 - x, y, alpha=2) * 0.5 * torch.erf(x / 1.4)\n"
+    x, y = fast(leaf(3)), leaf(3)
+    with fallbacks(0):
+        torch.jit.CompilationUnit(source).f(x, y).sum().backward()
+    return x.grad, y.grad
+
+
+@program
+def a_version_rises_with_writes(fast):
+    w = fast(leaf(3))
+    versions = [w._version]
+    w.sum().backward()
+    versions.append(w._version)
+    torch.optim.SGD([w], 0.1).step()
+    return versions[1] == versions[0], w._version > versions[1]
+
+
+@program
+def a_scaler_skips_infinite_gradients_and_needs_no_fallback(fast):
+    w, scaler = fast(leaf(3)), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.AdamW([w], 0.1, fused=True)
+    for factor in (1, torch.inf, 2):
+        optimizer.zero_grad()
+        scaler.scale((w * w * factor).sum()).backward()
+        with fallbacks(0) if factor < 3 else contextlib.nullcontext():
+            scaler.unscale_(optimizer)
+            scaler.step(optimizer)
+        scaler.update()
+    return w, w.grad, scaler.get_scale()
+
+
+@program
+def a_factor_may_be_a_tensor(fast):
+    x = fast(torch.randn(3))
+    with fallbacks(0):
+        return x.add(x, alpha=x[0]), x.addcmul(x, x, value=x[1])
 
 
 @program
@@ -371,7 +472,21 @@ def parameters_that_share_memory_stay_shared(fast):
     return model(torch.randn(2, 3))
 
 
-@pytest.mark.filterwarnings("ignore:To copy construct")
+@program
+def weights_follow_an_array_or_a_state_dict_that_is_held(fast):
+    model, array = nn.Sequential(nn.Linear(3, 2), nn.Linear(2, 2)), np.ones((3, 3), np.float32)
+    model[0].weight = nn.Parameter(torch.from_numpy(array[1:]))
+    model[0].bias = nn.Parameter(torch.from_numpy(np.ones(3, np.float32)[1:]))
+    state = model[1].state_dict()
+    fast(model)
+    assert is_accelerated(model[0].bias) == (fast is accelerate)
+    array *= 2
+    model(torch.randn(3)).sum().backward()
+    torch.optim.SGD(model.parameters(), 0.1).step()
+    return array.tolist(), state, model.state_dict()
+
+
+@pytest.mark.filterwarnings("ignore:To copy construct", "ignore:.*stay plain", "ignore:.*torch.jit")
 @pytest.mark.parametrize("function", PROGRAMS, ids=lambda function: function.__name__)
 def test_as_in_eager(function, place):
     same_as_eager(function, rtol=1e-4, atol=1e-5)
@@ -385,8 +500,7 @@ def test_a_write_through_a_view_that_pytorch_made_raises():
 
 
 def test_a_plan_never_writes_pytorchs_memory():
-    weight, batch = torch.ones(64), torch.ones(64)
-    model = nn.ParameterList([nn.Parameter(weight)])
+    model, batch = nn.ParameterList([nn.Parameter(torch.ones(64))]), torch.ones(64)
     optimizer = torch.optim.SGD(accelerate(model).parameters(), 0.1)
     with hl.mode("compile"):
         for _ in range(5):
@@ -415,6 +529,10 @@ def test_gradients_flow_through_accelerate_and_restore():
     x = leaf(3)
     restore(accelerate(x * 2) * 3).sum().backward()
     assert x.grad.tolist() == [6, 6, 6]
+
+
+def test_a_model_passes_gradcheck():
+    assert torch.autograd.gradcheck(accelerate(nn.Linear(2, 2).double()), leaf(2).double())
 
 
 def test_a_fallback_is_counted_and_named():

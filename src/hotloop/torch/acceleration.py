@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import warnings
 import weakref
+from collections import defaultdict
 from typing import Any, TypeVar
 
 import torch
@@ -42,8 +44,22 @@ def can_change(tensor: Any) -> bool:
     return is_usual and id(tensor) not in _KEPT_PLAIN and not (tensor.is_cpu and tensor.is_shared())
 
 
-def _overlapping(tensors: list[Any]) -> set[int]:
-    """The `id` of each tensor that may share elements with another."""
+def _recomputed_weights(model: Any) -> list[Any]:
+    """`spectral_norm` leaves an alias of `weight_orig` in `weight`, and replaces it before each call."""
+    names = [(x, name) for x in model.modules() for name, _ in x.named_parameters(recurse=False)]
+    found = [vars(x).get(name.removesuffix("_orig")) for x, name in names]
+    return [x for x in found if can_change(x)]
+
+
+def _sharing_memory(tensors: list[Any], ignored: list[Any]) -> set[int]:
+    """The `id` of each that may share elements with another of them, with any other tensor, or with an array."""
+    shared: set[int] = set()
+    groups = defaultdict(list)
+    for x in (*tensors, *ignored):
+        groups[internals.storage_of(x)].append(x)
+    for group in groups.values():
+        if internals.others_on_storage(group) or internals.is_memory_of_held_array(group[0]):
+            shared.update(map(id, group))
     spans = sorted(
         (
             x.data_ptr(),
@@ -53,7 +69,7 @@ def _overlapping(tensors: list[Any]) -> set[int]:
         for x in tensors
         if x.numel()
     )
-    shared, reach, reaching = set(), 0, 0
+    reach, reaching = 0, 0
     for start, end, key in spans:
         if start < reach:
             shared |= {key, reaching}
@@ -78,7 +94,7 @@ def take_over(plain: Any) -> None:
 
 
 def take_over_if_unshared(tensor: Any) -> bool:
-    """Say whether it is accelerated now. A view of it, or a graph that leads to it, would be left behind."""
+    """Say whether it is accelerated now. A view of it, its array or a graph that leads to it would be left behind."""
     if can_change(tensor) and internals.is_only_tensor_on_its_memory(tensor):
         take_over(tensor)
     return isinstance(tensor, Tensor)
@@ -109,7 +125,13 @@ def accelerate(x: T) -> T:
         held_by_cpp = {id(x): x for module in scripted for x in _tensors_of(module).values()}
         plain = [x for x in tensors if can_change(x) and id(x) not in held_by_cpp]
         # Copies would no longer see each other's writes.
-        shared = _overlapping(plain)
+        shared = _sharing_memory(plain, _recomputed_weights(given))
+        if names := [name for name, tensor in _tensors_of(given).items() if id(tensor) in shared]:
+            warnings.warn(
+                f"accelerate: {len(names)} of the model's tensors, such as {names[0]}, stay plain, since they share "
+                "memory with others, as those of a state_dict() or from_numpy() do; delete those first",
+                stacklevel=2,
+            )
         for tensor in plain:
             if id(tensor) not in shared and can_change(tensor):
                 take_over(tensor)

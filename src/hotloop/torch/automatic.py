@@ -9,12 +9,14 @@ import functools
 import os
 import sys
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from hotloop.torch import internals
-from hotloop.torch.acceleration import take_over_if_unshared
+from hotloop.torch.acceleration import can_change, take_over_if_unshared
+from hotloop.torch.dispatch import WRITTEN_STORAGES
 from hotloop.torch.threads import follow_thread_count
 
 _MOST_TRIES = 4
@@ -22,6 +24,9 @@ _MOST_TRIES = 4
 
 _TRIES_LEFT: dict[int, int] = {}
 """By a module's `id`, since its class may define equality."""
+
+_MODULES: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+"""Those that may have plain tensors."""
 
 _launched_process: int | None = None
 
@@ -64,6 +69,28 @@ def _accelerate_new_parameters(module: Any) -> None:
         take_over_if_unshared(tensor)
 
 
+def _accelerate_written_modules() -> None:
+    """Those that are written from accelerated tensors and may never be called, such as a running average of weights."""
+    for key, module in list(_MODULES.items()):
+        plain = [x for x in (*module.parameters(False), *module.buffers(False)) if can_change(x)]
+        for tensor in plain:
+            if internals.storage_of(tensor) in WRITTEN_STORAGES:
+                take_over_if_unshared(tensor)
+        if not plain:
+            del _MODULES[key]
+    WRITTEN_STORAGES.clear()
+
+
+def _noting_the_module(method: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(method)
+    def noting(self: Any, *arguments: Any, **keywords: Any) -> None:
+        method(self, *arguments, **keywords)
+        if not torch.compiler.is_compiling():
+            _MODULES[id(self)] = self
+
+    return noting
+
+
 def accelerate_everything() -> None:
     global _launched_process
     _launched_process = os.getpid()
@@ -72,9 +99,12 @@ def accelerate_everything() -> None:
 
     @functools.wraps(call)
     def accelerating_call(module: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        if not torch.compiler.is_compiling() and _TRIES_LEFT.get(id(module), 1) and _may_accelerate():
-            _accelerate(module)
-            _accelerate_callers()
+        if not torch.compiler.is_compiling():
+            if _TRIES_LEFT.get(id(module), 1) and _may_accelerate():
+                _accelerate(module)
+                _accelerate_callers()
+            if WRITTEN_STORAGES and _may_accelerate():
+                _accelerate_written_modules()
         return call(module, *arguments, **keywords)
 
     @functools.wraps(add_param_group)
@@ -83,6 +113,8 @@ def accelerate_everything() -> None:
         for parameter in self.param_groups[-1]["params"] if _may_accelerate() else ():
             take_over_if_unshared(parameter)
 
+    for name in ("register_parameter", "register_buffer", "__setstate__"):
+        setattr(torch.nn.Module, name, _noting_the_module(getattr(torch.nn.Module, name)))
     torch.nn.Module.__call__ = accelerating_call
     torch.optim.Optimizer.add_param_group = add_accelerated_group
     internals.after_lazy_initialization(_accelerate_new_parameters)

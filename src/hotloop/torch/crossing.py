@@ -6,6 +6,7 @@ Memory is never borrowed: a plan may overwrite a buffer that it believes only Ho
 from __future__ import annotations
 
 import ctypes
+import sys
 import weakref
 from typing import Any
 
@@ -22,6 +23,10 @@ from hotloop.runtime.values import HOST, Leaf
 from hotloop.torch.internals import is_transforming
 from hotloop.torch.nesting import mapped
 from hotloop.torch.tensor import HOTLOOP_DTYPES, Tensor
+
+_USUAL = (torch.Tensor, torch.nn.Parameter)
+_MEMORY: Any = ctypes.c_char * (sys.maxsize >> 1)
+"""All the bytes from an address on."""
 
 
 class Link(Leaf):
@@ -53,10 +58,14 @@ def copied_in(plain: Any) -> hl.Tensor:
     """A plain tensor's elements, with no history."""
     if plain.is_cuda:
         return hl.from_dlpack(plain.detach().resolve_conj().resolve_neg())
-    if plain.dtype is torch.bfloat16:
-        return adopt(plain.detach().view(torch.int16).numpy().view(hl.bfloat16.numpy).copy())
-    is_lazy = plain.requires_grad or plain.is_conj() or plain.is_neg()
-    return adopt((plain.numpy(force=True) if is_lazy else plain.numpy()).copy())
+    if plain.__class__ not in _USUAL or plain.is_conj() or plain.is_neg() or not (address := plain.data_ptr()):
+        copy = plain.detach().resolve_conj().resolve_neg().clone()
+        bits = copy.view(torch.int16) if copy.dtype is torch.bfloat16 else copy
+        return adopt(bits.numpy().view(HOTLOOP_DTYPES[copy.dtype].numpy).copy())
+    # After `numpy()`, PyTorch would refuse ever to resize the tensor.
+    dtype = HOTLOOP_DTYPES[plain.dtype].numpy
+    strides = None if plain.is_contiguous() else [step * dtype.itemsize for step in plain.stride()]
+    return adopt(np.ndarray(plain.shape, dtype, _MEMORY.from_address(address), 0, strides).copy())
 
 
 def computed(handle: hl.Tensor) -> Any:
@@ -72,7 +81,6 @@ def copied_out(handle: hl.Tensor) -> Any:
     if handle.device is not HOST:
         return torch.from_dlpack(handle.detach().copy())
     plain = torch.empty(handle.shape, dtype=getattr(torch, handle.dtype.name), device="cpu")
-    # Through `numpy()`, PyTorch would refuse ever to resize the tensor.
     elements = np.ascontiguousarray(computed(handle))
     ctypes.memmove(plain.data_ptr(), elements.ctypes.data, elements.nbytes)
     return plain

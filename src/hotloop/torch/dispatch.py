@@ -30,6 +30,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 ENTRIES: dict[Any, Callable[..., Any]] = {}
 """For each function of PyTorch's, what is called in its place, with the same arguments."""
 
+WRITTEN_STORAGES: set[int] = set()
+"""Those of the plain tensors that have been written from accelerated ones, and could not become accelerated."""
+
+_SMALL_STORE = 1 << 16
 _NAMESPACES = {"torch": torch, "Tensor": torch.Tensor, "F": torch.nn.functional, "native": internals.native_functions}
 _MADE_OF_OTHERS = ("torch.nn.functional", "torch.functional")
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
@@ -125,13 +129,21 @@ def _wrapped_results(result: Any, arguments: Sequence[Any], handles: list[Any], 
 
 
 def _takes_over(target: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> bool:
-    """Make a plain tensor accelerated, if a gradient is about to be written to it and nothing shares its memory."""
-    brings_gradient = _torch_tracks() and any(
-        x.requires_grad for x in tensors_in((arguments, keywords)) if isinstance(x, Tensor)
+    """Make a plain tensor that is about to be written accelerated, if nothing shares its memory.
+
+    A large store that is filled a little at a time, such as a replay buffer, is cheaper to write where it is.
+    """
+    if not isinstance(target, _Plain) or not is_supported(target) or internals.is_tracing():
+        return False
+    sources = [x for x in tensors_in((arguments, keywords)) if isinstance(x, Tensor)]
+    is_worthwhile = target.numel() <= max([_SMALL_STORE, *[x.numel() for x in sources]]) or (
+        _torch_tracks() and any(x.requires_grad for x in sources)
     )
-    is_free = target.__class__ is torch.Tensor and not target.requires_grad and is_supported(target)
-    if brings_gradient and is_free and internals.is_sole_owner(target):
+    is_free = target.__class__ is _Plain and not target.requires_grad and target.grad is None
+    if is_worthwhile and is_free and internals.is_sole_owner(target):
         rebind(target, copied_in(target))
+    elif is_worthwhile and len(WRITTEN_STORAGES) < _SMALL_STORE:
+        WRITTEN_STORAGES.add(internals.storage_of(target))
     return isinstance(target, Tensor)
 
 
@@ -250,4 +262,9 @@ def call_op(op: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
         return op(copied_out(arguments[0]._hl), **keywords)
     # Autograd has been switched off on the way here.
     with torch.overrides.enable_reentrant_dispatch():
+        # With at most two positional arguments, an elementwise op means the same as the function of its name.
+        if torch.Tag.pointwise in op.tags and len(arguments) <= 2 and op.namespace == "aten":
+            entry = ENTRIES.get(getattr(torch, op.overloadpacket.__name__, None))
+            if entry is not None and isinstance(arguments[0], Tensor):
+                return entry(*arguments, **keywords)
         return fall_back(op, arguments, keywords)

@@ -98,12 +98,13 @@ class _Call:
         self._tensors = tensors_in(self._given)
         self._targets = set(map(id, _announced_targets(function, arguments, keywords)))
         tracks = torch.is_grad_enabled()
-        self._stays_plain = any(
+        self._stays_plain = isinstance(function, torch.ScriptMethod | torch.ScriptFunction) or any(
             not isinstance(x, Tensor)
             and (id(x) in self._targets or (tracks and x.requires_grad and not is_supported(x)))
             for x in self._tensors
         )
-        """Its history has to be PyTorch's, since it goes into a plain tensor or comes from one that we cannot hold."""
+        """Its history has to be PyTorch's, since it goes into a plain tensor or comes from one that we cannot hold or
+        see, such as a scripted module's weight."""
         self._inputs: list[hl.Tensor] = []
         self._leaves: list[Any] = []
         self._copies = {

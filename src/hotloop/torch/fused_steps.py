@@ -114,7 +114,8 @@ def _group_of_handles(group: dict[str, Any], states: _States, roots: set[hl.Tens
 def step_fused(optimizer: Any, counterpart: type[FusedOptimizer]) -> bool:
     """Make the whole step, or none of it, and say which."""
     # A `GradScaler` leaves these for a fused step to apply.
-    if optimizer.defaults.get("differentiable") or hasattr(optimizer, "grad_scale") or hasattr(optimizer, "found_inf"):
+    is_scaled = getattr(optimizer, "grad_scale", None) is not None or getattr(optimizer, "found_inf", None)
+    if optimizer.defaults.get("differentiable") or is_scaled:
         return False
     ours: Any = object.__new__(counterpart)
     ours.state = states = _States(optimizer.state, counterpart is hl.optim.SparseAdam)

@@ -176,6 +176,7 @@ def differentiate(
 
 
 internals.divert_engine(STAND_INS, differentiate)
+internals.convert_for_legacy_calls(Tensor, _as_plain)
 
 
 def _listed(tensors: Any) -> list[Any]:

@@ -16,6 +16,7 @@ from hotloop.torch import internals
 from hotloop.torch.acceleration import can_change, give_back, take_over_if_unshared
 from hotloop.torch.crossing import copied_in, copied_out, handle_of
 from hotloop.torch.dispatch import ENTRIES, overrides
+from hotloop.torch.exporting import plain_alias
 from hotloop.torch.fallback import fall_back
 from hotloop.torch.hooks import register_hook
 from hotloop.torch.tensor import Tensor, rebind, wrapped
@@ -137,7 +138,13 @@ def _set_data(tensor: Tensor, source: Any) -> None:
 
 def _set_data_of_plain(plain: Any, source: Any) -> None:
     """PyTorch asks no subclass here, and would take an accelerated tensor's lack of memory for the elements."""
-    _PLAIN_DATA.__set__(plain, copied_out(source._hl) if isinstance(source, Tensor) else source)
+    if not isinstance(source, Tensor):
+        _PLAIN_DATA.__set__(plain, source)
+    elif take_over_if_unshared(plain):
+        _set_data(plain, source)
+    else:
+        alias = plain_alias(source._hl)
+        _PLAIN_DATA.__set__(plain, copied_out(source._hl) if alias is None else alias)
 
 
 _PLAIN_DATA = torch.Tensor.data
@@ -160,6 +167,14 @@ def _retain_grad(tensor: Tensor) -> None:
     register_hook(tensor, retain)
 
 
+def _version(tensor: Tensor) -> int:
+    """It rises between two looks if the tensor has been written. Caches of what is computed from weights go by it."""
+    seen, count = vars(tensor).get("_counted", (tensor._hl._root(), 0))
+    tensor._counted = tensor._hl._root(), count + (seen is not tensor._hl._root())
+    return tensor._counted[1]  # type: ignore[no-any-return]
+
+
+setattr(Tensor, internals.VERSION, property(_version))
 Tensor.requires_grad = property(lambda tensor: tensor._hl.requires_grad, _set_requires_grad)  # type: ignore[arg-type]
 Tensor.is_leaf = property(lambda tensor: tensor._hl.is_leaf)
 Tensor.retains_grad = property(lambda tensor: "_retained" in vars(tensor))

@@ -11,6 +11,10 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
+import numpy as np
+
+from hotloop.runtime.ownership import held_by_exactly
+
 try:
     import torch
 except ModuleNotFoundError as error:
@@ -41,6 +45,7 @@ native_functions = torch._C._nn
 WEIGHT_NORM, GROUPED_PRODUCT = "torch._weight_norm", "torch._grouped_mm"
 PACK_PADDED, PAD_PACKED = "torch._pack_padded_sequence", "torch._pad_packed_sequence"
 
+VERSION = "_version"
 PARAMETER_MARK = "_is_param"
 """The attribute that makes a tensor of any subclass pass for an `nn.Parameter`."""
 
@@ -106,17 +111,85 @@ def version_of(plain: Any) -> int:
     return 0 if plain.is_inference() else int(plain._version)
 
 
-def is_only_tensor_on_its_memory(plain: Any) -> bool:
-    """Whether no view or graph can reach it."""
-    storage = plain.untyped_storage()
+def storage_of(plain: Any) -> int:
+    """A number that is the same for all the tensors on one storage."""
+    return int(plain.untyped_storage()._cdata)
+
+
+def others_on_storage(plains: Sequence[Any]) -> int:
+    """How many more tensors there are on the storage that these have in common, besides them and their bases."""
+    storage = plains[0].untyped_storage()
+    known = {id(x): x for plain in plains for x in (plain, plain._base) if x is not None}
     # Asking for the storage adds one holder.
-    holders = torch._C._storage_Use_Count(storage._cdata) - 1
-    return bool(plain._base is None and plain._use_count() == 1 and holders == 1)
+    return int(torch._C._storage_Use_Count(storage._cdata)) - 1 - len(known)
+
+
+def _holders_of_base(view: Any) -> tuple[int, int]:
+    return sys.getrefcount(view._base), view._base._use_count()
+
+
+_HOLDERS_OF_FORGOTTEN_BASE = _holders_of_base(torch.empty(1, device="cpu").view(()))
+
+
+def is_only_tensor_on_its_memory(plain: Any) -> bool:
+    """Whether no view, graph or NumPy array can reach it."""
+    if plain._base is not None and _holders_of_base(plain) != _HOLDERS_OF_FORGOTTEN_BASE:
+        return False
+    return plain._use_count() == 1 and not others_on_storage([plain]) and not is_memory_of_held_array(plain)
 
 
 def is_sole_owner(plain: Any) -> bool:
     """Whether nothing else can reach its memory. That of a NumPy array or a file is marked as not resizable."""
-    return is_only_tensor_on_its_memory(plain) and plain.untyped_storage().resizable()
+    is_private = plain.untyped_storage().resizable() and not (plain.is_cpu and plain.is_shared())
+    return is_private and is_only_tensor_on_its_memory(plain)
+
+
+def _words(address: int, count: int) -> list[int]:
+    return list((ctypes.c_size_t * count).from_address(address))
+
+
+class _NumPyLoans:
+    """Finds the array whose memory a storage has borrowed. PyTorch keeps it only in the closure that will release it.
+
+    Where that lies is learnt from two examples, and a storage is followed only if it has the same deleter as they do.
+    """
+
+    def __init__(self) -> None:
+        arrays = [np.zeros(1), np.zeros(1)]
+        first, second = examples = [torch.from_numpy(array).untyped_storage() for array in arrays]
+        # The data's address is followed by the deleter and its context, in either order.
+        start = _words(first._cdata, 8).index(first.data_ptr()) + 1
+        is_deleter_first = _words(first._cdata, 8)[start] == _words(second._cdata, 8)[start]
+        self._deleter_at, self._context_at = (start, start + 1) if is_deleter_first else (start + 1, start)
+        self._deleter = _words(first._cdata, 8)[self._deleter_at]
+        one, other = [_words(_words(x._cdata, 8)[self._context_at], 5) for x in examples]
+        self._array_at = one.index(id(arrays[0]))
+        # The closure's code is named just before it by libc++, and two words after it by libstdc++.
+        self._code_at = self._array_at - 1 if self._array_at > 1 else self._array_at + 2
+        self._code = one[self._code_at] if one[self._code_at] == other[self._code_at] else None
+
+    def lender_of(self, storage: Any) -> Any:
+        words = _words(storage._cdata, 8)
+        if words[self._deleter_at] != self._deleter:
+            return None
+        context = _words(words[self._context_at], 5)
+        is_from_numpy = context[self._code_at] == self._code
+        return ctypes.cast(context[self._array_at], ctypes.py_object).value if is_from_numpy else None
+
+
+_numpy_loans = functools.cache(_NumPyLoans)
+
+
+def is_memory_of_held_array(plain: Any) -> bool:
+    """Whether it was made from a NumPy array, and the program can still reach that memory by another way."""
+    storage = plain.untyped_storage()
+    chain = [] if storage.resizable() else [_numpy_loans().lender_of(storage)]
+    if not chain or chain[0] is None:
+        return False
+    while isinstance(chain[-1], np.ndarray) and chain[-1].base is not None:
+        chain.append(chain[-1].base)
+    # Each is held by this list, and by the storage or the array before it.
+    return not (isinstance(chain[-1], np.ndarray | bytes) and held_by_exactly(tuple(chain), 1))
 
 
 def written_arguments(function: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> list[Any] | None:
@@ -229,7 +302,7 @@ def intercept_checkpoints(checkpoint: Callable[..., Any]) -> None:
     setattr(inner, "__dynamo_disable", intercepted)
 
 
-is_all_true = torch._is_all_true
+is_all_true, check_and_unscale = torch._is_all_true, torch._amp_foreach_non_finite_check_and_unscale_
 
 
 def failed_distribution_check(frame: FrameType) -> str | None:
@@ -344,3 +417,20 @@ def shorten_functional_calls(kind: type, entries: dict[Any, Callable[..., Any]])
         return entry(*arguments, **keywords)
 
     torch.nn.functional.handle_torch_function = handle
+
+
+def convert_for_legacy_calls(kind: type, plain_of: Callable[[Any], Any]) -> None:
+    """Two ways into C++ that would ask it alone about gradients: `Variable(x)`, and a node that `gradcheck` appends."""
+    make, undefined = torch.autograd.Variable.__new__, torch._C._functions.UndefinedGrad
+
+    def new(cls: type, *arguments: Any, **keywords: Any) -> Any:
+        variable = make(cls, *arguments, **keywords)
+        if isinstance(variable, kind):
+            with without_overrides():
+                requires_grad = torch.Tensor.requires_grad.__get__(variable)
+                torch.Tensor.requires_grad.__set__(variable, False)
+            variable.requires_grad = requires_grad  # type: ignore[attr-defined]
+        return variable
+
+    torch.autograd.Variable.__new__ = new
+    torch._C._functions.UndefinedGrad = lambda: lambda x: undefined()(plain_of(x))

@@ -12,6 +12,7 @@ import torch
 
 import hotloop as hl
 from hotloop.ir.dtypes import DType, largest_finite
+from hotloop.torch.arguments import cast
 from hotloop.torch.tensor import HOTLOOP_DTYPES, TORCH_DTYPES
 
 _NUMBER_KINDS: tuple[type, ...] = (bool, int, float, complex)
@@ -51,11 +52,6 @@ def result_dtype(*operands: Any) -> DType:
     """Of handles and Python numbers."""
     kinds = [(x.dtype, bool(x.shape)) if isinstance(x, _Handle) else as_number(x).__class__ for x in operands]
     return _result_dtype(torch.get_default_dtype(), *kinds)
-
-
-def cast(x: hl.Tensor, dtype: DType) -> hl.Tensor:
-    """The handle itself, if it has that dtype."""
-    return x if x.dtype is dtype else hl.astype(x, dtype)
 
 
 def as_floats(x: hl.Tensor) -> hl.Tensor:

@@ -20,7 +20,16 @@ from hotloop.torch.exporting import plain_alias
 from hotloop.torch.sharing import can_lend, root_of
 from hotloop.torch.tensor import Tensor, wrapped
 
-_OWN_ATTRIBUTES = ("_hl", "_node", "_retained", "_gradient_of", "_exported", "_leaf_hooks", internals.PARAMETER_MARK)
+_OWN_ATTRIBUTES = (
+    "_hl",
+    "_node",
+    "_retained",
+    "_gradient_of",
+    "_exported",
+    "_counted",
+    "_leaf_hooks",
+    internals.PARAMETER_MARK,
+)
 
 
 def _users_attributes(tensor: Tensor) -> dict[str, Any]:

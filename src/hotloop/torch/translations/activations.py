@@ -8,23 +8,18 @@ from typing import Any
 import hotloop as hl
 from hotloop.nn import functional as F
 from hotloop.torch.dispatch import Untranslated, assign, translates
+from hotloop.torch.promotion import rounded_once
 from hotloop.torch.tensor import HOTLOOP_DTYPES
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 
-def floats(*handles: hl.Tensor) -> None:
-    """Decline unless they are all of one float dtype."""
+def floats(*handles: hl.Tensor) -> tuple[hl.Tensor, ...]:
+    """Gives them back, or declines unless they are all of one float dtype."""
     dtype = handles[0].dtype
     if not dtype.is_float or any(x.dtype is not dtype for x in handles):
         raise Untranslated
-
-
-def rounded_once(function: Callable[..., hl.Tensor], *handles: hl.Tensor) -> hl.Tensor:
-    """A formula of several ops, which PyTorch computes in float32 for 16-bit floats."""
-    floats(*handles)
-    dtype = handles[0].dtype
-    return function(*[x.astype(hl.float32) for x in handles]).astype(dtype) if dtype.is_half else function(*handles)
+    return handles
 
 
 @translates("relu", "F.relu", in_place=True)
@@ -61,19 +56,19 @@ def _elu(input: hl.Tensor, alpha: float = 1.0) -> hl.Tensor:
 
 @translates("torch.selu", in_place=True)
 def _selu(input: hl.Tensor) -> hl.Tensor:
-    return rounded_once(lambda x: F.elu(x, _SELU_ALPHA) * _SELU_SCALE, input)
+    return rounded_once(lambda x: F.elu(x, _SELU_ALPHA) * _SELU_SCALE, *floats(input))
 
 
 @translates("torch.celu", in_place=True)
 def _celu(input: hl.Tensor, alpha: float = 1.0) -> hl.Tensor:
     if not alpha > 0:
         raise Untranslated
-    return rounded_once(lambda x: F.elu(x / alpha) * alpha, input)
+    return rounded_once(lambda x: F.elu(x / alpha) * alpha, *floats(input))
 
 
 @translates("torch.threshold", in_place=True)
 def _threshold(input: hl.Tensor, threshold: float, value: float) -> hl.Tensor:
-    return rounded_once(lambda x: hl.where(x <= float(threshold), float(value), x), input)
+    return rounded_once(lambda x: hl.where(x <= float(threshold), float(value), x), *floats(input))
 
 
 @translates("prelu")
@@ -95,12 +90,12 @@ def _hardshrink(input: hl.Tensor, lambd: float = 0.5) -> hl.Tensor:
 def _softshrink(input: hl.Tensor, lambd: float = 0.5) -> hl.Tensor:
     if not 0 <= lambd <= hl.finfo(input.dtype).max:
         raise Untranslated
-    return rounded_once(lambda x: hl.where(abs(x) <= lambd, 0, hl.where(x > 0, x - lambd, x + lambd)), input)
+    return rounded_once(lambda x: hl.where(abs(x) <= lambd, 0, hl.where(x > 0, x - lambd, x + lambd)), *floats(input))
 
 
 @translates("native.glu")
 def _glu(input: hl.Tensor, dim: int = -1) -> hl.Tensor:
-    return rounded_once(lambda x, gate: x * hl.special.expit(gate), *hl.split(input, 2, axis=dim))
+    return rounded_once(lambda x, gate: x * hl.special.expit(gate), *floats(*hl.split(input, 2, axis=dim)))
 
 
 def _along_axis(function: Callable[[hl.Tensor, int], hl.Tensor]) -> None:

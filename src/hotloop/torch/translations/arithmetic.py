@@ -10,8 +10,9 @@ from typing import Any
 import hotloop as hl
 from hotloop.arrays.requirements import required
 from hotloop.torch import corners
+from hotloop.torch.arguments import cast, need
 from hotloop.torch.dispatch import Untranslated, translates
-from hotloop.torch.promotion import as_number, cast, promoted, promoted_elements, result_dtype, rounded_once
+from hotloop.torch.promotion import as_number, promoted, promoted_elements, result_dtype, rounded_once
 
 _ROUNDED_QUOTIENTS = {"floor": corners.floored_quotient, "trunc": corners.truncated_quotient}
 
@@ -22,7 +23,11 @@ def _is_bool(x: Any) -> bool:
 
 def _factor(number: Any, *operands: Any) -> Any:
     """An `alpha` or a `value`, which has no say in the result's dtype."""
-    dtype, number = result_dtype(*operands), as_number(number)
+    dtype = result_dtype(*operands)
+    if isinstance(number, hl.Tensor) and dtype in (hl.float32, hl.float64):
+        need(number.dtype.is_float and not number.shape and not number.requires_grad)
+        return cast(number, dtype)
+    number = as_number(number)
     fits = isinstance(number, int) or dtype.is_complex or (dtype.is_float and isinstance(number, float))
     if not fits or dtype.is_bool or isinstance(number, bool):
         raise Untranslated

@@ -7,8 +7,9 @@ from typing import Any
 
 import hotloop as hl
 from hotloop.torch import corners
+from hotloop.torch.arguments import cast
 from hotloop.torch.dispatch import Untranslated, translates
-from hotloop.torch.promotion import as_element, cast, promoted, promoted_elements, result_dtype
+from hotloop.torch.promotion import as_element, promoted, promoted_elements, result_dtype
 
 
 @translates("torch.where")

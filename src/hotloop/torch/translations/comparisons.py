@@ -8,8 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 import hotloop as hl
+from hotloop.torch.arguments import cast
 from hotloop.torch.dispatch import Untranslated, translates
-from hotloop.torch.promotion import cast, promoted, promoted_elements
+from hotloop.torch.promotion import promoted, promoted_elements
 
 
 def _binary(function: Callable[[Any, Any], Any], *names: str) -> Callable[[Any, Any], hl.Tensor]:

@@ -77,6 +77,7 @@ def _to(tensor: Any, *rest: Any, **named: Any) -> Any:
 
 
 overrides("Tensor.type_as")(lambda input, other: input.to(other.device, other.dtype))
+translates("Tensor.to_dense")(lambda input: input)
 translates("Tensor.cpu")(lambda input, **named: _converted(input, "cpu", **named))
 
 

@@ -51,3 +51,15 @@ def _looping(name: str, function: Any) -> Callable[..., Any]:
 for _name, _function in internals.FOREACH_FUNCTIONS.items():
     if _name in _UNLIKE_THEIR_METHODS or hasattr(torch.Tensor, _name):
         ENTRIES[_function] = _looping(_name, _function)
+
+
+def _unscale(gradients: list[Any], found_infinity: Any, inverse_scale: Any) -> None:
+    """What a `GradScaler` does before each step."""
+    finite = torch.stack([x.isfinite().all() for x in gradients]).all()
+    for x in gradients:
+        x.mul_(inverse_scale.reshape(()))
+    if not finite:
+        found_infinity.fill_(1)
+
+
+ENTRIES[internals.check_and_unscale] = _unscale

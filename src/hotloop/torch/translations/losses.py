@@ -9,8 +9,8 @@ from hotloop.arrays.requirements import required
 from hotloop.nn import functional as F
 from hotloop.torch import corners
 from hotloop.torch.dispatch import Untranslated, translates
-from hotloop.torch.promotion import promoted
-from hotloop.torch.translations.activations import floats, rounded_once
+from hotloop.torch.promotion import promoted, rounded_once
+from hotloop.torch.translations.activations import floats
 
 _REDUCTIONS = ("none", "mean", "sum")
 _MEAN = _REDUCTIONS.index("mean")
@@ -145,7 +145,7 @@ def _soft_margin_loss(input: hl.Tensor, target: hl.Tensor, reduction: int) -> hl
     _without_gradients(target)
     if input.shape != target.shape:
         raise Untranslated
-    return rounded_once(lambda x, y: _reduced(hl.log1p(hl.exp(-x * y)), reduction), input, target)
+    return rounded_once(lambda x, y: _reduced(hl.log1p(hl.exp(-x * y)), reduction), *floats(input, target))
 
 
 @translates("torch.cosine_embedding_loss")

@@ -12,8 +12,9 @@ from hotloop.nn import functional as F
 from hotloop.torch import internals
 from hotloop.torch.dispatch import ENTRIES, Untranslated, translates
 from hotloop.torch.fallback import fall_back
+from hotloop.torch.promotion import rounded_once
 from hotloop.torch.tensor import Tensor
-from hotloop.torch.translations.activations import floats, rounded_once
+from hotloop.torch.translations.activations import floats
 
 
 def _mixing(norm: Callable[..., hl.Tensor], parameter: hl.Tensor | None, x: hl.Tensor, *rest: Any) -> hl.Tensor:
@@ -110,7 +111,7 @@ def _norms_of_slices(v: hl.Tensor, dim: int) -> hl.Tensor:
 def _norm_except_dim(v: hl.Tensor, pow: int = 2, dim: int = 0) -> hl.Tensor:
     if pow != 2:
         raise Untranslated
-    return rounded_once(lambda x: _norms_of_slices(x, dim), v)
+    return rounded_once(lambda x: _norms_of_slices(x, dim), *floats(v))
 
 
 @translates(internals.WEIGHT_NORM)
@@ -121,4 +122,4 @@ def _weight_norm(v: hl.Tensor, g: hl.Tensor, dim: int = 0) -> hl.Tensor:
             raise Untranslated
         return direction * (length / norms)
 
-    return rounded_once(scaled, v, g)
+    return rounded_once(scaled, *floats(v, g))

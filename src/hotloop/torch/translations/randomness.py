@@ -9,6 +9,7 @@ from typing import Any
 import hotloop as hl
 from hotloop.arrays.requirements import required
 from hotloop.ir.dtypes import DType
+from hotloop.runtime.values import Leaf
 from hotloop.torch.arguments import cast, need
 from hotloop.torch.dispatch import translates
 from hotloop.torch.drawing import drawing
@@ -59,7 +60,8 @@ def _integers(x: hl.Tensor, low: int, high: int | None = None) -> hl.Tensor:
 def _fills(name: str, draw: Callable[..., hl.Tensor]) -> None:
     @translates(f"Tensor.{name}")
     def fill(input: hl.Tensor, /, *parameters: Any, generator: Any = None, **named: Any) -> hl.Tensor:
-        need(not input.dtype.is_complex)
+        # A weight is seldom drawn but to initialize it, and then a seed should give the model that PyTorch's does.
+        need(not input.dtype.is_complex and not isinstance(input._root().origin, Leaf))
         with drawing(generator):
             input[...] = draw(input, *parameters, **named)
         return input

@@ -9,8 +9,9 @@ from typing import Any
 import hotloop as hl
 from hotloop.ir.types import normalize_axes
 from hotloop.torch import corners
+from hotloop.torch.arguments import cast
 from hotloop.torch.dispatch import Untranslated, translates
-from hotloop.torch.promotion import as_floats, as_number, cast
+from hotloop.torch.promotion import as_floats, as_number
 from hotloop.torch.tensor import HOTLOOP_DTYPES
 
 

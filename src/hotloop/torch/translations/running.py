@@ -9,8 +9,9 @@ import torch
 
 import hotloop as hl
 from hotloop.arrays.manipulation import along
+from hotloop.torch.arguments import cast
 from hotloop.torch.dispatch import Untranslated, assign, translates
-from hotloop.torch.promotion import cast, result_dtype
+from hotloop.torch.promotion import result_dtype
 from hotloop.torch.tensor import TORCH_DTYPES
 from hotloop.torch.translations.reductions import as_terms, axis_of
 

@@ -7,8 +7,9 @@ from collections.abc import Callable
 
 import hotloop as hl
 from hotloop.torch import corners
+from hotloop.torch.arguments import cast
 from hotloop.torch.dispatch import Untranslated, assign, translates
-from hotloop.torch.promotion import as_floats, cast, rounded_once
+from hotloop.torch.promotion import as_floats, rounded_once
 
 Unary = Callable[[hl.Tensor], hl.Tensor]
 

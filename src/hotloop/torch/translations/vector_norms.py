@@ -7,8 +7,9 @@ from typing import Any
 
 import hotloop as hl
 from hotloop.torch import corners
+from hotloop.torch.arguments import cast
 from hotloop.torch.dispatch import Untranslated, translates
-from hotloop.torch.promotion import as_number, cast, promoted
+from hotloop.torch.promotion import as_number, promoted
 from hotloop.torch.tensor import HOTLOOP_DTYPES
 from hotloop.torch.translations.reductions import axes_of
 
