@@ -1,4 +1,4 @@
-"""Cuts a trace that nothing reads, at the same point of the user's loop each time."""
+"""Cuts a long trace that nothing reads, at the same point of the user's loop each time."""
 
 from __future__ import annotations
 
@@ -62,11 +62,11 @@ def _is_decoding(trace: Trace) -> bool:
     recorded = TREE.recorded(trace.node)
     if recorded.is_decoding is None:
         forms = {x.form for x in recorded.instructions}
-        ops = [x for x in recorded.instructions if x.form.op not in VIEWS and x.form.op not in UPDATES]
+        stored = [r for x in recorded.instructions if x.form.op not in (*VIEWS, *UPDATES) for r in x.results]
         recorded.is_decoding = (
             recorded.devices == {HOST}
             and not any(x.is_tracked or x.op is pullback or x.is_loop for x in forms)
-            and _WEIGHTS_PER_RESULT * sum(trace.entries[x.first].type.nbytes for x in ops if not x.like)
+            and _WEIGHTS_PER_RESULT * sum(trace.entries[recorded.like(r)].type.nbytes for r in stored)
             <= trace.input_bytes
         )
     return recorded.is_decoding
@@ -105,6 +105,8 @@ def after_op(trace: Trace, register: int) -> None:
         would_copy = not trace.is_overfull and any(op in UPDATES for op in ops)
         if trace.runs_ahead and not would_copy:
             trace.is_piece = TREE.recorded(trace.node).runs_ahead = True
+            # A trace that may not end now goes on to the next budget.
+            trace.runs_ahead, trace.budget = False, SCALAR_LOOP_BUDGET
             flush()
         elif (trace.loop_site in (None, site) and not would_copy) or register >= 2 * REGISTER_BUDGET:
             trace.is_piece = True
