@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import func, nn
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 from torch_programs.beside import fallbacks, is_accelerated, same_as_eager
 
@@ -92,12 +93,31 @@ def test_compiling_leaves_an_accelerated_model_to_hotloop():
 
 def test_flops_are_counted():
     def program(fast):
-        model = fast(new_model())
+        model, x = fast(new_model()), fast(torch.randn(2, 3))
         with FlopCounterMode(display=False) as counter:
-            model(torch.randn(2, 3)).sum().backward()
+            model(x).sum().backward()
         return counter.get_total_flops()
 
     same_as_eager(program)
+
+
+class Rounding(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, arguments=(), keywords=None):
+        result = op(*arguments, **keywords or {})
+        return result.round() if op is torch.ops.aten.addmm.default else result
+
+
+def test_a_dispatch_mode_sees_a_models_ops_and_refuses_loose_tensors():
+    def program(fast):
+        model, x = fast(new_model()), fast(torch.randn(2, 3))
+        with Rounding():
+            return model(x)
+
+    close(program)
+    x = accelerate(torch.ones(2))
+    with Rounding(), pytest.raises(NotImplementedError, match="TorchDispatchMode cannot see"):
+        x * 2
+    assert (x * 2).tolist() == [2, 2]
 
 
 @pytest.fixture

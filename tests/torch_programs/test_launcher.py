@@ -127,6 +127,18 @@ assert torch.allclose(average.bias, 4 * start)
     assert launch(tmp_path, "-c", source) == 0
 
 
+def test_a_model_stays_plain_while_it_is_built(tmp_path):
+    source = """
+import torch
+class Probing(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(2, 2)
+        assert type(self(torch.ones(2))) is torch.Tensor
+assert type(Probing()(torch.ones(2))) is not torch.Tensor
+"""
+    assert launch(tmp_path, "-c", source) == 0
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, PyTorch has another OpenMP")
 @pytest.mark.parametrize("is_chosen", [False, True])
 def test_openmp_gets_too_many_threads_to_spin_unless_the_user_has_chosen(is_chosen, tmp_path, monkeypatch):

@@ -240,6 +240,48 @@ def weights_are_initialized_from_pytorchs_own_stream(fast):
 
 
 @program
+def a_hook_is_given_the_whole_of_a_gradient_that_comes_by_both_libraries(fast):
+    w, calls = fast(leaf(3)), []
+    w.register_hook(lambda gradient: calls.append(gradient.clone()) or gradient.clamp(max=2.5))
+    for _ in range(2):
+        out = torch.zeros(2, 3)
+        out[1:][0] = w * 2
+        (out.sum() + w.sum()).backward()
+    return calls, w.grad
+
+
+@program
+def data_is_written_where_no_gradient_depends_on_it(fast):
+    w, bias, mask = fast(leaf(3)), fast(leaf(3)), torch.tensor([1.0, 0, 1])
+    for _ in range(3):
+        y = torch.ones(3)
+        for _ in range(2):
+            w.data *= mask
+            y = (y * w).tanh() + bias
+        y.data.round_()
+        bias.data.add_(1)
+        y.square().sum().backward()
+        w.data.sub_(w.grad, alpha=0.1)
+    return w, bias.grad
+
+
+@pytest.mark.parametrize("is_read", [False, True])
+@pytest.mark.parametrize(
+    "write", [lambda w, y: w.data.mul_(2), lambda w, y: setattr(w, "data", w.data + 1), lambda w, y: y.data.round_()]
+)
+def test_a_write_to_data_that_would_change_a_gradient_raises(write, is_read):
+    w = accelerate(leaf(3))
+    loss = (y := (w * w).sigmoid()).sum()
+    if is_read:
+        loss.item()
+    write(w, y)
+    with pytest.raises(RuntimeError, match="written after the forward pass"):
+        (loss + 1).backward()
+    (w * w).sum().backward()
+    assert torch.equal(w.grad, 2 * w)
+
+
+@program
 def legacy_variables(fast):
     x = torch.autograd.Variable(fast(leaf(3)).data * 2, requires_grad=True)
     (x * x + torch.autograd.Variable(x)).sum().backward()
@@ -287,10 +329,10 @@ def a_scaler_skips_infinite_gradients_and_needs_no_fallback(fast):
 
 
 @program
-def a_factor_may_be_a_tensor(fast):
+def a_factor_may_be_a_tensor_or_come_first(fast):
     x = fast(torch.randn(3))
     with fallbacks(0):
-        return x.add(x, alpha=x[0]), x.addcmul(x, x, value=x[1])
+        return x.add(x, alpha=x[0]), x.addcmul(x, x, value=x[1]), x.add(2, x), x.clone().addcdiv_(-0.5, x, x.exp())
 
 
 @program
@@ -486,7 +528,9 @@ def weights_follow_an_array_or_a_state_dict_that_is_held(fast):
     return array.tolist(), state, model.state_dict()
 
 
-@pytest.mark.filterwarnings("ignore:To copy construct", "ignore:.*stay plain", "ignore:.*torch.jit")
+@pytest.mark.filterwarnings(
+    "ignore:To copy construct", "ignore:.*stay plain", "ignore:.*torch.jit", "ignore:This overload"
+)
 @pytest.mark.parametrize("function", PROGRAMS, ids=lambda function: function.__name__)
 def test_as_in_eager(function, place):
     same_as_eager(function, rtol=1e-4, atol=1e-5)

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterable
-from typing import cast
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias, cast
 
+from hotloop.ir.graph import Op
 from hotloop.runtime.flush import compute
-from hotloop.runtime.tape import Segment, TapeNode
+from hotloop.runtime.tape import SavedValues, Segment, TapeNode
 from hotloop.runtime.trace import THREAD, Trace
 from hotloop.runtime.tree import TREE, Recorded
 from hotloop.runtime.values import Leaf, Origin, Value
+
+Edges: TypeAlias = "dict[int, Origin | None]"
 
 
 def is_inside(value: Value, trace: Trace) -> bool:
@@ -43,6 +47,59 @@ def older_nodes(origins: Iterable[Origin | None], least_age: float) -> list[Tape
             found.add(origin[0])
             frontier += origin[0].edges.values()
     return sorted(found, key=lambda node: node.age)
+
+
+def _saved_with_origins(node: TapeNode | Trace, edges: Edges) -> Iterator[tuple[int, Any, Origin | None]]:
+    if isinstance(node, Trace):
+        yield from [(register, node.entries[register], origin) for register, origin in edges.items()]
+    elif isinstance(node, Segment):
+        yield from [(r, node.entries[r], edges.get(r, (node, r))) for r in node.saved_values.saved]
+
+
+def replaced_reads(
+    roots: Sequence[Value], present: Mapping[Origin | None, Value], results: Iterable[Value]
+) -> list[tuple[Value, Value]]:
+    """The values that a backward pass would read, each with the other value that is `present` for its origin.
+
+    The computed `results` count as read if the pass goes through them.
+    """
+    trace = THREAD.trace
+    entering: defaultdict[TapeNode | Trace, list[int]] = defaultdict(list)
+    for root in roots:
+        for node, register in places_of(root, trace) if root.type.tracked and not isinstance(root.origin, Leaf) else ():
+            entering[node].append(register)
+    pending = TREE.recorded(trace.node)
+    boundaries = {r: trace.entries[r].origin for r in pending.boundaries} if trace in entering else {}
+    older = older_nodes([*boundaries.values(), *[root.origin for root in roots]], 0)
+    nodes: dict[TapeNode | Trace, Edges] = {trace: boundaries, **{node: node.edges for node in reversed(older)}}
+    replaced = {
+        (node, register): (old, new)
+        for node, edges in nodes.items()
+        for register, old, origin in _saved_with_origins(node, edges)
+        if (new := present.get(origin)) is not None and isinstance(old, Value) and old is not new
+        if old.data is None or old.data is not new.data
+    }
+    passed: dict[Any, tuple[Value, Value]] = {y.origin: (y, present[y.origin]) for y in results}
+    # Only now is it worth finding which of them lie on the way.
+    found = []
+    for node, edges in nodes.items() if replaced or passed else ():
+        reached: Iterable[int] = edges if node in entering else ()
+        if node in entering and isinstance(node, Trace | Segment):
+            needed = SavedValues(pending if isinstance(node, Trace) else node.saved_values.recorded, entering[node])
+            found += [replaced[node, register] for register in needed.saved if (node, register) in replaced]
+            found += [passed[node, register] for register in needed.tensors if (node, register) in passed]
+            reached = needed.boundaries
+        for origin in map(edges.get, reached):
+            if isinstance(origin, tuple):
+                entering[origin[0]].append(origin[1])
+    return found
+
+
+def producer_of(value: Value) -> Op | None:
+    """The op that gave a computed value its history, if the tape has it."""
+    node, register = value.origin if isinstance(value.origin, tuple) else (None, 0)
+    producer = node.saved_values.recorded.producers.get(register) if isinstance(node, Segment) else None
+    return None if producer is None else producer.form.op
 
 
 def _boundaries_behind(recorded: Recorded, register: int) -> list[int]:

@@ -54,14 +54,24 @@ def _accelerate(module: Any) -> None:
         _TRIES_LEFT[id(module)] = 0 if is_done else tries - 1
 
 
-def _accelerate_callers() -> None:
-    """The modules whose methods are running. That of a `forward` or a `generate` may never be called itself."""
+def _accelerate_with_callers(module: Any) -> None:
+    """Those are the modules whose methods are running. That of a `forward` or a `generate` may never be called itself.
+
+    Nothing changes while one is being built, so that its initial weights are the draws that PyTorch would make.
+    """
+    callers = []
     frame: Any = sys._getframe()
     while frame := frame.f_back:
-        if frame.f_code.co_varnames[:1] == ("self",) and frame.f_code.co_name != "__init__":
-            owner = frame.f_locals.get("self")
-            if isinstance(owner, torch.nn.Module) and id(owner) not in _TRIES_LEFT:
-                _accelerate(owner)
+        if frame.f_code.co_varnames[:1] == ("self",) and isinstance(
+            owner := frame.f_locals.get("self"), torch.nn.Module
+        ):
+            if frame.f_code.co_name == "__init__":
+                return
+            callers.append(owner)
+    _accelerate(module)
+    for owner in callers:
+        if id(owner) not in _TRIES_LEFT:
+            _accelerate(owner)
 
 
 def _accelerate_new_parameters(module: Any) -> None:
@@ -101,8 +111,7 @@ def accelerate_everything() -> None:
     def accelerating_call(module: Any, /, *arguments: Any, **keywords: Any) -> Any:
         if not torch.compiler.is_compiling():
             if _TRIES_LEFT.get(id(module), 1) and _may_accelerate():
-                _accelerate(module)
-                _accelerate_callers()
+                _accelerate_with_callers(module)
             if WRITTEN_STORAGES and _may_accelerate():
                 _accelerate_written_modules()
         return call(module, *arguments, **keywords)

@@ -28,7 +28,8 @@ _REPOINTING = ("set_", "as_strided_")
 
 
 def name_of(function: Any) -> str:
-    return str(torch.overrides.resolve_name(function) or getattr(function, "__qualname__", function))
+    name = torch.overrides.resolve_name(function) or getattr(function, "__qualname__", None)
+    return str(name or getattr(function, "name", function))
 
 
 def writes_first_argument(name: str) -> bool:

@@ -18,8 +18,9 @@ from hotloop.torch.acceleration import take_over_if_unshared
 from hotloop.torch.checks import after_checks
 from hotloop.torch.crossing import LINKS, STAND_INS, Link, handle_of, linked_out
 from hotloop.torch.dispatch import overrides
-from hotloop.torch.hooks import run_after_accumulating
+from hotloop.torch.hooks import run_after_accumulating, withholding_hooks
 from hotloop.torch.tensor import Tensor, wrapped
+from hotloop.torch.unseen_writes import refuse_if_overwritten
 from hotloop.torch.watching import start_watching
 
 Seeds: TypeAlias = list[tuple[Any, Any]]
@@ -61,6 +62,7 @@ class _Passes:
     def through_hotloop(self, seeds: Seeds) -> Seeds:
         """Takes handles. Gives the plain tensors that were reached."""
         outputs, cotangents = zip(*seeds)
+        refuse_if_overwritten(outputs)
         if self._inputs is None:
             reached = engine.accumulate(outputs, cotangents, self._retains, self._tracks)
             self.reached += reached
@@ -158,7 +160,11 @@ def differentiate(
     passes, previous = _Passes(inputs, retains, tracks), torch.is_grad_enabled()
     try:
         internals.set_grad_enabled(tracks)
-        passes.run(outputs, cotangents)
+        if STAND_INS and inputs is None:
+            with withholding_hooks():
+                passes.run(outputs, cotangents)
+        else:
+            passes.run(outputs, cotangents)
         for x in {id(x): x for x in inputs or ()}.values() if accumulates else ():
             if id(x) in passes.found:
                 _add_to_grad(x, passes.found[id(x)])

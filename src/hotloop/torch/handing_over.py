@@ -31,14 +31,14 @@ def _accelerated_module(x: Any) -> Any:
 def _on_plain_tensors(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def restoring(*arguments: Any, **keywords: Any) -> Any:
-        _restore_modules(name, *arguments, *keywords.values())
+        restore_modules(name, *arguments, *keywords.values())
         arguments, keywords = mapped(restore, (arguments, keywords))
         return function(*arguments, **keywords)
 
     return restoring
 
 
-def _restore_modules(name: str, *given: Any) -> None:
+def restore_modules(name: str, *given: Any) -> None:
     for module in map(_accelerated_module, given):
         if module is not None:
             warnings.warn(f"hotloop.torch: {name} needs plain tensors, so the model has been restored", stacklevel=3)
@@ -49,7 +49,7 @@ def _restore_modules(name: str, *given: Any) -> None:
 def _restoring_replicas(initialize: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(initialize)
     def restoring(self: Any, module: Any, *arguments: Any, **keywords: Any) -> None:
-        _restore_modules("DistributedDataParallel", module)
+        restore_modules("DistributedDataParallel", module)
         keep_plain(module)
         initialize(self, module, *arguments, **keywords)
 
@@ -79,8 +79,8 @@ def _compile(model: Any = None, **options: Any) -> Any:
 torch.compile = _compile
 torch.jit.trace = _on_plain_tensors("torch.jit.trace", torch.jit.trace)
 torch.jit.trace_module = _on_plain_tensors("torch.jit.trace_module", torch.jit.trace_module)
-internals.before_scripting(functools.partial(_restore_modules, "TorchScript"))
-internals.before_tracking(functools.partial(_restore_modules, "counting flops or tracking modules"))
+internals.before_scripting(functools.partial(restore_modules, "TorchScript"))
+internals.before_tracking(functools.partial(restore_modules, "counting flops or tracking modules"))
 _DDP = torch.nn.parallel.DistributedDataParallel
 _DDP.__init__ = _restoring_replicas(_DDP.__init__)
 internals.convert_inputs_of_transforms(plain_operand)

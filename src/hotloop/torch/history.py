@@ -20,6 +20,7 @@ from hotloop.torch.exporting import plain_alias
 from hotloop.torch.fallback import fall_back
 from hotloop.torch.hooks import register_hook
 from hotloop.torch.tensor import Tensor, rebind, wrapped
+from hotloop.torch.unseen_writes import expose
 
 
 class HotloopBackward:
@@ -101,6 +102,11 @@ def _detach_in_place(input: Tensor) -> Tensor:
     return input
 
 
+def _get_data(tensor: Tensor) -> Tensor:
+    expose(tensor._hl)
+    return _detach(tensor)
+
+
 def _set_data(tensor: Tensor, source: Any) -> None:
     """The tensor keeps its history, gradient and hooks, and from now on shares the source's elements."""
     old = tensor._hl
@@ -123,7 +129,7 @@ def _set_data(tensor: Tensor, source: Any) -> None:
         new = source._hl.detach()
     if (leaf := old._leaf() or getattr(old, "_own_leaf", None)) is not None:
         new._own_leaf = leaf
-        new.requires_grad_(old.requires_grad)
+        expose(new.requires_grad_(old.requires_grad))
     elif old.requires_grad:
         with hl.enable_grad():
             origin = origin_of(value_of(old))
@@ -180,7 +186,7 @@ Tensor.is_leaf = property(lambda tensor: tensor._hl.is_leaf)
 Tensor.retains_grad = property(lambda tensor: "_retained" in vars(tensor))
 Tensor.grad_fn = property(_grad_fn)
 Tensor.grad = Tensor._grad = property(_get_grad, _set_grad, lambda tensor: _set_grad(tensor, None))
-Tensor.data = property(_detach, _set_data)
+Tensor.data = property(_get_data, _set_data)
 
 
 @overrides("Tensor.set_")

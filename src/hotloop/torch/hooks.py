@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 import hotloop as hl
+from hotloop.arrays.gradients import accumulate
 from hotloop.torch import internals
 from hotloop.torch.crossing import handle_of
 from hotloop.torch.dispatch import overrides
@@ -20,6 +22,9 @@ _BEFORE, _AFTER = 0, 1
 
 _WAITING: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 """The leaves that have hooks for afterwards."""
+
+_HOOKED: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+"""The leaves that have hooks for their gradient."""
 
 
 def _call_with_gradient(handle: hl.Tensor, hooks: dict[int, Any]) -> Any:
@@ -37,6 +42,7 @@ def take_over_hooks(leaf: Tensor, before: Any, after: Any) -> None:
     """Each is a dict of hooks, or None."""
     if before is not None:
         leaf.__dict__.setdefault("_leaf_hooks", [None, None])[_BEFORE] = before
+        _HOOKED[id(leaf)] = leaf
         # A frozen leaf keeps its hooks for when it thaws.
         requires_grad = leaf.requires_grad
         _call_with_gradient(leaf._hl.requires_grad_(), before)
@@ -48,6 +54,7 @@ def take_over_hooks(leaf: Tensor, before: Any, after: Any) -> None:
 
 def give_back_hooks(plain: Any) -> None:
     _WAITING.pop(id(plain), None)
+    _HOOKED.pop(id(plain), None)
     internals.set_hooks(plain, *vars(plain).pop("_leaf_hooks", (None, None)))
 
 
@@ -77,6 +84,24 @@ def _register_post_accumulate_grad_hook(tensor: Tensor, hook: Callable[[Any], An
     if not tensor.is_leaf:
         raise RuntimeError("post accumulate grad hooks cannot be registered on non-leaf tensors")
     return _add_to_leaf(tensor, _AFTER, hook)
+
+
+@contextlib.contextmanager
+def withholding_hooks() -> Iterator[None]:
+    """Around passes that may each bring a leaf a part of its gradient. Its hooks are given the whole, at the end."""
+    leaves = [(x, leaf) for x in _HOOKED.values() if (leaf := x._hl._leaf()) is not None]
+    before = [(leaf.grad, leaf.hooks) for _, leaf in leaves]
+    for _, leaf in leaves:
+        leaf.grad, leaf.hooks = None, []
+    try:
+        yield
+    finally:
+        totals = [leaf.grad for _, leaf in leaves]
+        for (_, leaf), (gradient, hooks) in zip(leaves, before, strict=True):
+            leaf.grad, leaf.hooks = gradient, hooks
+    for (x, _), total in zip(leaves, totals, strict=True):
+        if total is not None:
+            accumulate([x._hl], [total], True, torch.is_grad_enabled())
 
 
 def run_after_accumulating(reached: list[Any]) -> None:

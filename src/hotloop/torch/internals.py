@@ -329,7 +329,7 @@ def is_transforming() -> bool:
 
 def is_tracing() -> bool:
     """Whether a transform, a compiler or a mode such as that which counts flops has to see every op."""
-    return bool(torch.compiler.is_compiling() or is_transforming() or torch._C._len_torch_dispatch_stack())
+    return bool(torch.compiler.is_compiling() or is_transforming() or has_dispatch_mode())
 
 
 @contextlib.contextmanager
@@ -434,3 +434,26 @@ def convert_for_legacy_calls(kind: type, plain_of: Callable[[Any], Any]) -> None
 
     torch.autograd.Variable.__new__ = new
     torch._C._functions.UndefinedGrad = lambda: lambda x: undefined()(plain_of(x))
+
+
+_dispatch_modes = importlib.import_module("torch.utils._python_dispatch")
+has_dispatch_mode: Callable[[], int] = torch._C._len_torch_dispatch_stack
+outside_dispatch_modes: Callable[[], Any] = _dispatch_modes._disable_current_modes
+
+
+def surround_dispatch_modes(around: Callable[[Any], contextlib.AbstractContextManager[None]]) -> None:
+    """Each `with mode` is within `with around(mode)`."""
+    base = _dispatch_modes.TorchDispatchMode
+    enter, leave = base.__enter__, base.__exit__
+
+    def entering(mode: Any) -> Any:
+        (context := around(mode)).__enter__()
+        vars(mode).setdefault("_surroundings", []).append(context)
+        return enter(mode)
+
+    def leaving(mode: Any, *exception: Any) -> Any:
+        if contexts := vars(mode).get("_surroundings"):
+            contexts.pop().__exit__(None, None, None)
+        return leave(mode, *exception)
+
+    base.__enter__, base.__exit__ = entering, leaving

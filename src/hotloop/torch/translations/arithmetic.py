@@ -41,9 +41,23 @@ def _combined(combine: Callable[[Any, Any], Any], input: Any, other: Any, alpha:
     return rounded_once(lambda x, y: combine(x, y * factor), *promoted(input, other))
 
 
-@translates("add", in_place=True)
+def _or_factor_first(translation: Callable[..., hl.Tensor], count: int, name: str) -> Callable[..., hl.Tensor]:
+    """Older optimizers give the factor before the other operands, as in `x.add_(0.1, y)`."""
+
+    def either(input: Any, *rest: Any, **named: Any) -> hl.Tensor:
+        if len(rest) <= count or named:
+            return translation(input, *rest, **named)
+        need(all(isinstance(x, hl.Tensor) for x in rest[1:]))
+        return translation(input, *rest[1:], **{name: as_number(rest[0])})
+
+    return either
+
+
 def add(input: Any, other: Any, *, alpha: Any = 1) -> hl.Tensor:
     return _combined(operator.add, input, other, alpha)
+
+
+translates("add", in_place=True)(_or_factor_first(add, 1, "alpha"))
 
 
 @translates("sub", "subtract", in_place=True)
@@ -143,18 +157,20 @@ def _handles(*operands: Any) -> tuple[hl.Tensor, ...]:
     return operands
 
 
-@translates("addcmul", in_place=True)
 def _addcmul(input: hl.Tensor, tensor1: hl.Tensor, tensor2: hl.Tensor, *, value: Any = 1) -> hl.Tensor:
     factor = _factor(value, *_handles(input, tensor1, tensor2))
     return rounded_once(lambda x, a, b: x + a * factor * b, *promoted(input, tensor1, tensor2))
 
 
-@translates("addcdiv", in_place=True)
 def _addcdiv(input: hl.Tensor, tensor1: hl.Tensor, tensor2: hl.Tensor, *, value: Any = 1) -> hl.Tensor:
     if not (tensor1.dtype.is_inexact or tensor2.dtype.is_inexact):
         raise Untranslated
     factor = _factor(value, *_handles(input, tensor1, tensor2))
     return rounded_once(lambda x, a, b: x + a * factor / b, *promoted(input, tensor1, tensor2))
+
+
+translates("addcmul", in_place=True)(_or_factor_first(_addcmul, 2, "value"))
+translates("addcdiv", in_place=True)(_or_factor_first(_addcdiv, 2, "value"))
 
 
 def _between(start: hl.Tensor, end: hl.Tensor, weight: Any) -> Any:
