@@ -107,15 +107,22 @@ class Rounding(TorchDispatchMode):
         return result.round() if op is torch.ops.aten.addmm.default else result
 
 
-def test_a_dispatch_mode_sees_a_models_ops_and_refuses_loose_tensors():
+class RoundingCalls(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        result = function(*arguments, **keywords or {})
+        return result.round() if function.__name__ == "mul" else result
+
+
+@pytest.mark.parametrize("mode", [Rounding, RoundingCalls])
+def test_a_mode_sees_a_models_ops_and_refuses_loose_tensors(mode):
     def program(fast):
         model, x = fast(new_model()), fast(torch.randn(2, 3))
-        with Rounding():
-            return model(x)
+        with mode():
+            return model(x) * 9
 
     close(program)
     x = accelerate(torch.ones(2))
-    with Rounding(), pytest.raises(NotImplementedError, match="TorchDispatchMode cannot see"):
+    with mode(), pytest.raises(NotImplementedError, match="Mode cannot see"):
         x * 2
     assert (x * 2).tolist() == [2, 2]
 

@@ -284,8 +284,19 @@ def test_a_write_to_data_that_would_change_a_gradient_raises(write, is_read):
 @program
 def legacy_variables(fast):
     x = torch.autograd.Variable(fast(leaf(3)).data * 2, requires_grad=True)
-    (x * x + torch.autograd.Variable(x)).sum().backward()
-    return x.grad
+    y = torch.asarray(x.detach() + 1, requires_grad=True)
+    (x * y + torch.autograd.Variable(x)).sum().backward()
+    return x.grad, y.grad
+
+
+@program
+def products_with_a_constant_sparse_matrix(fast):
+    x, entries = fast(leaf(4, 3)), torch.tensor([[0, 2, 2, 2], [1, 0, 3, 0]])
+    adjacency = torch.sparse_coo_tensor(entries, torch.randn(4), (4, 4), check_invariants=True)
+    with fallbacks(0):
+        y = torch.spmm(adjacency, torch.sparse.mm(adjacency.t(), x).tanh()) + adjacency @ x
+    y.square().sum().backward()
+    return y, x.grad
 
 
 @program

@@ -2,7 +2,7 @@
 
 from hotloop.torch import internals  # isort: skip  # It checks PyTorch's version before anything relies on that.
 from hotloop.torch import tensor, encoders, functions, gradients, history, reading, shortcuts  # noqa: F401  # isort: skip
-from hotloop.torch import checkpointing, clipping, dispatch_modes, exporting, optimizers, saving  # noqa: F401  # isort: skip
+from hotloop.torch import checkpointing, clipping, exporting, foreign_modes, optimizers, saving  # noqa: F401  # isort: skip
 from hotloop.torch import handing_over  # noqa: F401  # isort: skip
 from hotloop.torch.acceleration import accelerate, restore
 

@@ -182,7 +182,7 @@ def differentiate(
 
 
 internals.divert_engine(STAND_INS, differentiate)
-internals.convert_for_legacy_calls(Tensor, _as_plain)
+internals.guard_autograd_in_cpp(Tensor, _as_plain)
 
 
 def _listed(tensors: Any) -> list[Any]:

@@ -201,6 +201,11 @@ def written_arguments(function: Any, arguments: Sequence[Any], keywords: dict[st
     return [given.get(formal.name) for formal in schema.arguments if formal.is_write]
 
 
+def entries_of(sparse: Any) -> tuple[Any, Any]:
+    """The indices and values of a tensor in the COO layout. A position may repeat."""
+    return sparse._indices(), sparse._values()
+
+
 def hooks_of(plain: Any) -> tuple[Any, Any]:
     """A leaf's dicts of hooks, or None for each: those given its gradient, and those called once that is in `grad`."""
     return plain._backward_hooks, plain._post_accumulate_grad_hooks
@@ -419,31 +424,45 @@ def shorten_functional_calls(kind: type, entries: dict[Any, Callable[..., Any]])
     torch.nn.functional.handle_torch_function = handle
 
 
-def convert_for_legacy_calls(kind: type, plain_of: Callable[[Any], Any]) -> None:
-    """Two ways into C++ that would ask it alone about gradients: `Variable(x)`, and a node that `gradcheck` appends."""
-    make, undefined = torch.autograd.Variable.__new__, torch._C._functions.UndefinedGrad
+def guard_autograd_in_cpp(kind: type, plain_of: Callable[[Any], Any]) -> None:
+    """`Variable(x)` and `asarray` tell only C++ that a gradient is wanted, and a node of `gradcheck` asks only it."""
+    undefined = torch._C._functions.UndefinedGrad
 
-    def new(cls: type, *arguments: Any, **keywords: Any) -> Any:
-        variable = make(cls, *arguments, **keywords)
-        if isinstance(variable, kind):
+    def passing_it_on(make: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(make)
+        def made(*arguments: Any, **keywords: Any) -> Any:
+            tensor: Any = make(*arguments, **keywords)
+            if not issubclass(tensor.__class__, kind):
+                return tensor
             with without_overrides():
-                requires_grad = torch.Tensor.requires_grad.__get__(variable)
-                torch.Tensor.requires_grad.__set__(variable, False)
-            variable.requires_grad = requires_grad  # type: ignore[attr-defined]
-        return variable
+                is_wanted = torch.Tensor.requires_grad.__get__(tensor)
+                torch.Tensor.requires_grad.__set__(tensor, False)
+            return tensor.requires_grad_() if is_wanted else tensor
 
-    torch.autograd.Variable.__new__ = new
+        return made
+
+    torch.autograd.Variable.__new__ = passing_it_on(torch.autograd.Variable.__new__)
+    torch.asarray = passing_it_on(torch.asarray)
     torch._C._functions.UndefinedGrad = lambda: lambda x: undefined()(plain_of(x))
 
 
 _dispatch_modes = importlib.import_module("torch.utils._python_dispatch")
 has_dispatch_mode: Callable[[], int] = torch._C._len_torch_dispatch_stack
-outside_dispatch_modes: Callable[[], Any] = _dispatch_modes._disable_current_modes
+has_function_mode: Callable[[], bool] = torch._C._is_torch_function_mode_enabled
+MODE_CLASSES = _dispatch_modes.TorchDispatchMode, torch.overrides.TorchFunctionMode
 
 
-def surround_dispatch_modes(around: Callable[[Any], contextlib.AbstractContextManager[None]]) -> None:
-    """Each `with mode` is within `with around(mode)`."""
-    base = _dispatch_modes.TorchDispatchMode
+@contextlib.contextmanager
+def outside_modes() -> Iterator[None]:
+    """No mode of either class sees what is done here."""
+    with _dispatch_modes._disable_current_modes(), contextlib.ExitStack() as stack:
+        while torch._C._len_torch_function_stack():
+            stack.enter_context(torch.overrides._pop_mode_temporarily())
+        yield
+
+
+def surround_modes(base: Any, around: Callable[[Any], contextlib.AbstractContextManager[None]]) -> None:
+    """Each `with mode`, for a mode of that class, is within `with around(mode)`."""
     enter, leave = base.__enter__, base.__exit__
 
     def entering(mode: Any) -> Any:

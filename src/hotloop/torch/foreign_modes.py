@@ -1,6 +1,6 @@
-"""A `TorchDispatchMode` has to see every op, and sees none of Hotloop's.
+"""A `TorchDispatchMode` would see none of Hotloop's ops, and a `TorchFunctionMode` none of its tensors' methods.
 
-Under a program's own, each module is restored as it is called, and any other use of an accelerated tensor raises. The
+Under a program's own, each module is restored as it is called, and a use that the mode would miss raises. The
 check exists only while such a mode is active, so it costs other programs nothing.
 """
 
@@ -20,9 +20,10 @@ from hotloop.torch.tensor import Tensor
 
 
 def _guarded_handle(tensor: Tensor) -> Any:
-    if internals.has_dispatch_mode():
+    if internals.has_dispatch_mode() or internals.has_function_mode():
         raise NotImplementedError(
-            "hotloop.torch: a TorchDispatchMode cannot see the ops of an accelerated tensor; restore() it first"
+            "hotloop.torch: a TorchDispatchMode or TorchFunctionMode cannot see the ops of an accelerated tensor; "
+            "restore() it first"
         )
     return vars(tensor)["_hl"]
 
@@ -31,8 +32,8 @@ _GUARD = property(_guarded_handle, lambda x, handle: vars(x).update(_hl=handle),
 
 
 def _restore_for_call(module: Any, inputs: Any) -> Any:
-    with internals.outside_dispatch_modes():
-        restore_modules("a TorchDispatchMode", module)
+    with internals.outside_modes():
+        restore_modules("a mode that sees every op", module)
         return mapped(restore, inputs)
 
 
@@ -50,4 +51,5 @@ def _around(mode: Any) -> Iterator[None]:
         yield
 
 
-internals.surround_dispatch_modes(_around)
+for _kind in internals.MODE_CLASSES:
+    internals.surround_modes(_kind, _around)
