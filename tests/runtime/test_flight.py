@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from models import Classifier, labels, normal, trainer
 from tiers import assert_close, elements, forget_traces, sample, threads
 
 import hotloop as hl
-from hotloop.backends.flight import FLIGHT
+from hotloop.backends.flight import FLIGHT, wait_for_tail
 
 
 def observations(thread_count, look):
@@ -90,6 +91,15 @@ class Decoder:
     def states(self, token):
         return self.layers(hl, hl.take(self.table, hl.asarray([token]) + 0, axis=0), self.weights)
 
+    def first_piece(self, token):
+        """The states that are being computed when this returns, and the one after them, which is pending."""
+        hl.sync()
+        states = []
+        for h in self.states(token):
+            states.append(h)
+            if FLIGHT.finish is not None:
+                return states
+
     def expected(self, token):
         return list(self.layers(np, self.table.numpy()[[token]], [elements(w) for w in self.weights]))
 
@@ -111,14 +121,53 @@ def test_a_result_that_is_still_running_ahead_is_waited_for(rolling):
     decoder = Decoder(130)
     with threads(2), hl.mode("compile"):
         for token in range(5):
-            hl.sync()
-            computed, expected = [], decoder.expected(token)
-            for h in decoder.states(token):
-                if FLIGHT.finish is not None:
-                    break
-                computed.append(h)
+            expected = decoder.expected(token)
+            *computed, _ = decoder.first_piece(token)
             assert_close(computed[-1], expected[len(computed) - 1], 1e-4)
             assert len(computed) < 50
+
+
+@contextlib.contextmanager
+def interrupted(function, at, handler):
+    """Runs the handler once, as a signal would, at the given event of the function."""
+
+    def profile(frame, event, argument):
+        if frame.f_code is function.__code__ and event == at:
+            sys.setprofile(None)
+            handler()
+
+    sys.setprofile(profile)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
+
+
+def test_a_piece_that_a_signal_handler_starts_during_a_wait_is_waited_for_too(rolling):
+    def finish_and_handle():
+        FLIGHT.finish = finish
+        finish()
+        pieces.append(decoder.first_piece(1))
+
+    decoder, pieces = Decoder(130), []
+    expected = decoder.expected(1)
+    with threads(2), hl.mode("compile"):
+        for _ in range(3):
+            pieces.append(decoder.first_piece(0))
+            finish, FLIGHT.finish = FLIGHT.finish, finish_and_handle
+            wait_for_tail()
+            assert_close(pieces[-1][-2].numpy().copy(), expected[len(pieces[-1]) - 2], 1e-4)
+
+
+def test_a_signal_handler_at_the_start_of_a_flush_reads_final_values(rolling):
+    decoder, seen = Decoder(130), []
+    with threads(2), hl.mode("compile"):
+        for token in range(5):
+            expected, states = decoder.expected(token), decoder.first_piece(token)
+            doubled = states[-2] * 2
+            with interrupted(wait_for_tail, "call", lambda x=doubled: seen.append(x.numpy())):
+                hl.sync()
+            assert_close(seen[token], expected[len(states) - 2] * 2, 1e-4)
 
 
 def test_a_bad_index_in_a_piece_that_runs_ahead_loses_only_its_token(rolling):

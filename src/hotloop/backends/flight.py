@@ -1,4 +1,4 @@
-"""The end of a plan that is still running, while Python goes on to record the next step.
+"""The end of a plan that is still running, while Python goes on to record the next step, or the next layers.
 
 There is at most one. Whoever is about to run anything, or to read a buffer that it writes, waits for it first.
 """
@@ -27,9 +27,12 @@ FLIGHT = _Flight()
 
 def wait_for_tail() -> None:
     with FLIGHT.lock:
-        if (finish := FLIGHT.finish) is not None:
+        while (finish := FLIGHT.finish) is not None:
+            keeps = FLIGHT.keeps
             finish()
-            FLIGHT.finish, FLIGHT.written, FLIGHT.keeps = None, (), None
+            # A signal handler runs as that call returns, and may leave a tail of its own.
+            if FLIGHT.keeps is keeps:
+                FLIGHT.finish, FLIGHT.written, FLIGHT.keeps = None, (), None
 
 
 def _before_fork() -> None:

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import cast
 
+from hotloop.backends.flight import wait_for_tail
 from hotloop.backends.interface import Accelerator, Backend, Buffer, NoDevice
 from hotloop.backends.reference.kernels import Array
 from hotloop.locks import Lock
@@ -121,6 +122,7 @@ def moved(buffer: Buffer, source: str, type: ValueType) -> Buffer:
 
 def copied(buffer: Buffer, device: str) -> Buffer:
     """On the host this loads no back end, which the caller may have interrupted in the middle of loading."""
+    wait_for_tail()
     return buffer.copy() if device is HOST else backend(device).copy(buffer)
 
 
