@@ -20,6 +20,17 @@ def test_mpi_is_not_loaded():
     assert run_python(program) == ["0", "1", "False", "True", "False"]
 
 
+def test_a_signal_handler_cannot_join_a_second_time(monkeypatch):
+    def join():
+        with pytest.raises(RuntimeError, match="is joining"):
+            distributed.rank()
+        return world.World()
+
+    monkeypatch.setattr(world, "_world", None)
+    monkeypatch.setattr(world, "_join", join)
+    assert distributed.world_size() == 1
+
+
 def test_collectives_give_copies():
     x = hl.asarray([1.0, 2.0])
     results = [distributed.all_reduce(x, op) for op in ("sum", "mean", "max", "min")]

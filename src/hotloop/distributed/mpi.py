@@ -11,7 +11,6 @@ import contextlib
 import hashlib
 import itertools
 import os
-import threading
 import time
 from collections.abc import Iterator, Sequence
 
@@ -23,6 +22,7 @@ from hotloop.backends.reference.kernels import Array
 from hotloop.distributed import binding
 from hotloop.distributed.failure import end_job, end_job_on_error
 from hotloop.distributed.world import T, World
+from hotloop.locks import Lock
 
 _MOST_PER_MESSAGE = 1 << 27
 """Before MPI 4, a count has 32 bits."""
@@ -54,7 +54,7 @@ class MpiWorld(World):
         # A communicator of our own keeps our messages apart from any that the user sends.
         self._ranks = MPI.COMM_WORLD.Dup()
         super().__init__(self._ranks.Get_rank(), self._ranks.Get_size())
-        self._process, self._lock = os.getpid(), threading.Lock()
+        self._process, self._lock = os.getpid(), Lock()
         self._digests = np.zeros(2, np.int64)
         self._is_midway = False
         end_job_on_error(f"rank {self.rank}", _abort)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
-import threading
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import TypeVar
 
 from hotloop.backends.reference.kernels import Array
+from hotloop.locks import Lock
 
 T = TypeVar("T")
 
@@ -21,7 +21,7 @@ _PARENT_VARIABLE = "HOTLOOP_PARENT_RANK"
 """A rank's children inherit the launcher's variables, and would break the job if they joined it too."""
 
 _world: World | None = None
-_joining = threading.Lock()
+_lock, _is_joining = Lock(), False
 
 
 class World:
@@ -87,10 +87,16 @@ def _join() -> World:
 
 def world() -> World:
     """The first call joins the job, and waits for the other ranks to do so."""
-    global _world
+    global _world, _is_joining
     if _world is None:
-        with _joining:
-            _world = _world or _join()
+        with _lock:
+            if _is_joining:
+                raise RuntimeError("a signal handler cannot use hl.distributed while its rank is joining the job")
+            try:
+                _is_joining = True
+                _world = _world or _join()
+            finally:
+                _is_joining = False
     return _world
 
 
