@@ -36,6 +36,58 @@ def gradients_reach_both_kinds(fast):
     return x.grad, w.grad
 
 
+class Labelled(torch.Tensor):
+    pass
+
+
+class Doubling(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, function, types, arguments=(), keywords=None):
+        if function not in (F.linear, torch.Tensor.mul, torch.cat):
+            return super().__torch_function__(function, types, arguments, keywords)
+        if not all(issubclass(cls, kind) for kind in types):
+            return NotImplemented
+        return (super().__torch_function__(function, types, arguments, keywords)).as_subclass(torch.Tensor) * 2
+
+
+@program
+def a_users_subclass_is_passed_on(fast):
+    layer, x = fast(nn.Linear(3, 2)), torch.randn(4, 3).as_subclass(Labelled)
+    results = [layer(x), layer.weight[0] + x, x * layer.weight[1], torch.cat([layer.weight, x])]
+    assert all(type(y) is Labelled for y in results)
+    sum(y.square().sum() for y in results).backward()
+    return [y.as_subclass(torch.Tensor) for y in results], layer.weight.grad, layer.bias.grad
+
+
+@program
+def a_users_subclass_changes_results(fast):
+    w, x = fast(leaf(2, 3)), torch.randn(2, 3).as_subclass(Doubling)
+    results = [F.linear(x, w), F.linear(w, x), w * x, x * w, torch.cat([w, x])]
+    sum(y.square().sum() for y in results).backward()
+    return results, w.grad
+
+
+@program
+def a_gradient_is_the_same_object_each_time(fast):
+    w = fast(leaf(3))
+    (w * w).sum().backward()
+    held = w.grad
+    (w * 3).sum().backward()
+    assert w.grad is held
+    w.grad = replacement = held * 2
+    assert w.grad is replacement
+    return held, w.grad
+
+
+def test_a_restored_model_carries_nothing_of_hotloops():
+    layer = accelerate(nn.Linear(3, 2))
+    layer.weight.register_hook(lambda gradient: gradient)
+    layer.weight.note = "kept"
+    layer(torch.randn(4, 3)).sum().backward()
+    assert layer.weight._version == 0 and layer.weight.grad is not None and layer.weight.data_ptr()
+    assert vars(restore(layer).weight) == {"note": "kept"}
+
+
 @program
 def a_plain_tensor_is_written_after_it_was_used(fast):
     x, w = leaf(5), fast(leaf(5))

@@ -13,7 +13,7 @@ from hotloop.torch import internals
 from hotloop.torch.crossing import copied_in, copied_out, handle_of, is_supported, linked_out
 from hotloop.torch.hooks import give_back_hooks, take_over_hooks
 from hotloop.torch.mapped_files import release_pages
-from hotloop.torch.tensor import Tensor, rebind, wrapped
+from hotloop.torch.tensor import OWN_ATTRIBUTES, Tensor, rebind, wrapped
 from hotloop.torch.threads import stop_openmp_spinning
 
 T = TypeVar("T")
@@ -102,11 +102,12 @@ def take_over_if_unshared(tensor: Any) -> bool:
 
 def give_back(tensor: Any) -> None:
     plain, gradient = restore(tensor), tensor.grad
-    kind = torch.nn.Parameter if vars(tensor).pop(internals.PARAMETER_MARK, False) else torch.Tensor
+    kind = torch.nn.Parameter if vars(tensor).get(internals.PARAMETER_MARK) else torch.Tensor
     internals.swap_contents(tensor, plain)
-    del tensor._hl
     tensor.__class__ = kind
     give_back_hooks(tensor)
+    for name in OWN_ATTRIBUTES:
+        vars(tensor).pop(name, None)
     tensor.grad = None if gradient is None else restore(gradient)
 
 

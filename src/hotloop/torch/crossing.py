@@ -20,8 +20,7 @@ from hotloop.arrays.writing import with_origin
 from hotloop.runtime.failures import report_unread_failure
 from hotloop.runtime.state import is_busy
 from hotloop.runtime.values import HOST, Leaf
-from hotloop.torch.internals import is_transforming
-from hotloop.torch.nesting import mapped
+from hotloop.torch.internals import is_transforming, overrides_functions
 from hotloop.torch.tensor import HOTLOOP_DTYPES, Tensor
 
 _USUAL = (torch.Tensor, torch.nn.Parameter)
@@ -101,8 +100,9 @@ def handle_of(tensor: Any) -> hl.Tensor:
     return handle
 
 
-def unwrapped(nested: Any) -> Any:
-    return mapped(handle_of, nested)
+def has_own_rules(tensor: Any) -> bool:
+    """Whether it is of a user's subclass, whose `__torch_function__` has a say in each result and in its class."""
+    return tensor.__class__ not in _USUAL and not isinstance(tensor, Tensor) and overrides_functions(tensor.__class__)
 
 
 def linked_out(handle: hl.Tensor) -> Any:

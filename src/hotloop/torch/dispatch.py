@@ -19,7 +19,7 @@ from hotloop.arrays.conversion import value_of
 from hotloop.arrays.writing import write
 from hotloop.runtime.state import is_grad_enabled, set_grad_enabled
 from hotloop.torch import autocast, internals
-from hotloop.torch.crossing import copied_in, copied_out, handle_of, is_supported, unwrapped
+from hotloop.torch.crossing import copied_in, copied_out, handle_of, has_own_rules, is_supported
 from hotloop.torch.fallback import fall_back, name_of, writes_first_argument
 from hotloop.torch.internals import is_autocasting
 from hotloop.torch.nesting import mapped, tensors_in
@@ -86,11 +86,17 @@ def assign(target: hl.Tensor, result: hl.Tensor) -> hl.Tensor:
     return target
 
 
+def _handle_unless_subclassed(tensor: Any) -> hl.Tensor:
+    if has_own_rules(tensor):
+        raise Untranslated
+    return handle_of(tensor)
+
+
 def _handles_in(x: Any) -> Any:
-    """As `unwrapped`, and quick for the lists of tensors and tuples of sizes that most calls have."""
+    """An argument with handles for its tensors. This is quick for the lists and tuples that most calls have."""
     kind = x.__class__
     if kind is not tuple and kind is not list:
-        return x._hl if kind is Tensor else handle_of(x) if kind is _Plain else unwrapped(x)
+        return x._hl if kind is Tensor else handle_of(x) if kind is _Plain else mapped(_handle_unless_subclassed, x)
     items = [y._hl if y.__class__ is Tensor else y if y.__class__ in _NEVER_TENSORS else _handles_in(y) for y in x]
     return items if kind is list else tuple(items)
 

@@ -13,7 +13,7 @@ from hotloop.arrays.conversion import value_of
 from hotloop.arrays.writing import write
 from hotloop.explaining.report import note_torch_fallback
 from hotloop.torch import internals
-from hotloop.torch.crossing import copied_in, copied_out, handle_of, is_supported, linked_out
+from hotloop.torch.crossing import copied_in, copied_out, handle_of, has_own_rules, is_supported, linked_out
 from hotloop.torch.following import following
 from hotloop.torch.modes import in_hotloops_mode, in_pytorchs_mode
 from hotloop.torch.nesting import mapped, tensors_in
@@ -101,11 +101,11 @@ class _Call:
         tracks = torch.is_grad_enabled()
         self._stays_plain = isinstance(function, torch.ScriptMethod | torch.ScriptFunction) or any(
             not isinstance(x, Tensor)
-            and (id(x) in self._targets or (tracks and x.requires_grad and not is_supported(x)))
+            and (id(x) in self._targets or has_own_rules(x) or (tracks and x.requires_grad and not is_supported(x)))
             for x in self._tensors
         )
         """Its history has to be PyTorch's, since it goes into a plain tensor or comes from one that we cannot hold or
-        see, such as a scripted module's weight."""
+        see, such as a scripted module's weight. The same goes for a result whose class a user's subclass decides."""
         self._inputs: list[hl.Tensor] = []
         self._leaves: list[Any] = []
         self._copies = {

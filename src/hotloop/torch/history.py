@@ -52,7 +52,12 @@ def _get_grad(tensor: Tensor) -> Any:
     handle = tensor._hl.grad
     if handle is None:
         return vars(tensor).get("_retained")
-    gradient = wrapped(handle)
+    # While the program holds the gradient, it gets that very object again.
+    reference = vars(tensor).get("_shown_grad")
+    gradient = reference and reference()
+    if gradient is None or vars(gradient).get("_hl") is not handle:
+        gradient = wrapped(handle)
+        tensor._shown_grad = weakref.ref(gradient)
     gradient._gradient_of = tensor._hl
     return gradient
 
@@ -89,6 +94,8 @@ def _set_grad(tensor: Tensor, gradient: Any) -> None:
     handle.grad = (
         None if gradient is None else handle_of(gradient if isinstance(gradient, Tensor) else gradient.to_dense())
     )
+    if isinstance(gradient, Tensor):
+        tensor._shown_grad = weakref.ref(gradient)
 
 
 @overrides("detach")

@@ -102,6 +102,11 @@ def surround_module_calls(around: Callable[..., Any]) -> None:
     torch.nn.Module._call_impl = lambda module, /, *arguments, **keywords: around(call, module, *arguments, **keywords)
 
 
+def overrides_functions(kind: Any) -> bool:
+    """Whether PyTorch asks a class of tensors about each call. `Parameter` and its subclasses have that switched off."""
+    return kind.__torch_function__ is not torch._C._disabled_torch_function_impl
+
+
 def defines_setup_context(function: Any) -> bool:
     return bool(torch.autograd.function._is_setup_context_defined(function.setup_context))
 

@@ -18,22 +18,11 @@ from hotloop.torch.crossing import copied_out
 from hotloop.torch.dispatch import overrides
 from hotloop.torch.exporting import plain_alias
 from hotloop.torch.sharing import can_lend, root_of
-from hotloop.torch.tensor import Tensor, wrapped
-
-_OWN_ATTRIBUTES = (
-    "_hl",
-    "_node",
-    "_retained",
-    "_gradient_of",
-    "_exported",
-    "_counted",
-    "_leaf_hooks",
-    internals.PARAMETER_MARK,
-)
+from hotloop.torch.tensor import OWN_ATTRIBUTES, Tensor, wrapped
 
 
 def _users_attributes(tensor: Tensor) -> dict[str, Any]:
-    return {name: x for name, x in vars(tensor).items() if name not in _OWN_ATTRIBUTES}
+    return {name: x for name, x in vars(tensor).items() if name not in OWN_ATTRIBUTES}
 
 
 def _like(tensor: Tensor, handle: hl.Tensor) -> Tensor:

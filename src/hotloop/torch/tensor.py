@@ -13,10 +13,15 @@ import torch
 import hotloop as hl
 from hotloop.ir.dtypes import ALL, DType
 from hotloop.runtime.values import HOST
-from hotloop.torch.internals import make_wrapper, swap_contents
+from hotloop.torch.internals import PARAMETER_MARK, make_wrapper, swap_contents
 
 TORCH_DTYPES: dict[DType, Any] = {dtype: getattr(torch, dtype.name) for dtype in ALL}
 HOTLOOP_DTYPES: dict[Any, DType] = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
+
+OWN_ATTRIBUTES = frozenset(
+    ("_hl", "_node", "_retained", "_gradient_of", "_shown_grad", "_exported", "_counted", "_leaf_hooks", PARAMETER_MARK)
+)
+"""What this package keeps in a tensor's `__dict__`. No copy, pickle or restored tensor may carry these."""
 
 _CPU = torch.device("cpu")
 
