@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import os
+import sys
 
 import pytest
 
@@ -20,11 +21,15 @@ _MAKERS = {
 def require(device):
     """OpenCL is optional outside CI. A device that was asked for by name is not."""
     try:
-        return devices.resolve(device)
+        found = devices.resolve(device)
     except (ImportError, RuntimeError) as error:
         if device != "opencl" or os.environ.get("HOTLOOP_TEST_REQUIRE_OPENCL"):
             raise
         pytest.skip(str(error))
+    if found.startswith("opencl"):
+        # No kernel includes pyopencl's headers, and their path would keep two Pythons from sharing PoCL's cache.
+        sys.modules["pyopencl"]._DEFAULT_INCLUDE_OPTIONS = []
+    return found
 
 
 def _placing(make, device):
