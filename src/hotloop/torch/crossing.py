@@ -24,6 +24,8 @@ from hotloop.torch.internals import is_transforming, overrides_functions
 from hotloop.torch.tensor import HOTLOOP_DTYPES, Tensor
 
 _USUAL = (torch.Tensor, torch.nn.Parameter)
+KNOWN_CLASSES: set[type] = {*_USUAL, Tensor}
+"""PyTorch's classes of tensors, and this package's."""
 _MEMORY: Any = ctypes.c_char * (sys.maxsize >> 1)
 """All the bytes from an address on."""
 
@@ -102,7 +104,7 @@ def handle_of(tensor: Any) -> hl.Tensor:
 
 def has_own_rules(tensor: Any) -> bool:
     """Whether it is of a user's subclass, whose `__torch_function__` has a say in each result and in its class."""
-    return tensor.__class__ not in _USUAL and not isinstance(tensor, Tensor) and overrides_functions(tensor.__class__)
+    return tensor.__class__ not in KNOWN_CLASSES and overrides_functions(tensor.__class__)
 
 
 def linked_out(handle: hl.Tensor) -> Any:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from hotloop.torch import internals
-from hotloop.torch.crossing import handle_of, is_supported
+from hotloop.torch.crossing import KNOWN_CLASSES, handle_of, is_supported
 from hotloop.torch.dispatch import on_metadata
 from hotloop.torch.nesting import mapped, tensors_in
 from hotloop.torch.tensor import Tensor, wrapped
@@ -42,6 +42,9 @@ class _Watched(torch.Tensor):  # type: ignore[misc]
             if any(isinstance(x, Tensor) for x in tensors_in(given)):
                 return function(*given, **keywords)
         return on_metadata(function, *arguments, **keywords)
+
+
+KNOWN_CLASSES.add(_Watched)
 
 
 def _accelerated_if_tracked(tensor: Any) -> Any:
