@@ -83,6 +83,15 @@ def test_indexing_and_numpy_decode_each_row_once(monkeypatch):
     assert len(list(weight)) == 50
 
 
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("dtype", [hl.float16, hl.bfloat16, hl.float32], ids=str)
+def test_the_largest_weights_stay_finite(tier, bits, dtype):
+    largest = hl.finfo(dtype).max
+    weight = hl.asarray(np.linspace(0.9, 1, 64)[:, None] * np.linspace(-1, 1, 32) * largest, dtype=dtype)
+    error = nn.QuantizedWeight(weight, bits).dequantize().astype(hl.float64) - weight.astype(hl.float64)
+    assert abs(error).max().item() <= 2.3 * largest / 2**bits
+
+
 def test_a_transformer_layer():
     layer, x = nn.TransformerEncoderLayer(64, 4, 128).eval(), hl.random.normal((5, 2, 64))
     assert_close(nn.quantize(copy.deepcopy(layer))(x), layer(x), 0.02)

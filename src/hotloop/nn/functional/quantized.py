@@ -10,7 +10,8 @@ import numpy as np
 
 from hotloop.arrays.conversion import asarray, value_of
 from hotloop.arrays.creation import zeros
-from hotloop.arrays.elementwise import clip, isfinite, round, where
+from hotloop.arrays.data_types import finfo
+from hotloop.arrays.elementwise import clip, isfinite, round, sign, where
 from hotloop.arrays.gradients import snapshot
 from hotloop.arrays.padding import pad
 from hotloop.arrays.requirements import required
@@ -31,13 +32,15 @@ _CODES_OF_THE_EXTREME = {8: (127,), 4: (8, 7.5, 8.5, 7)}
 """With few levels, it pays to try several scales for each group, and even to clip its largest element."""
 
 
-def _encoded(groups: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+def _encoded(groups: Tensor, bits: int, largest: float) -> tuple[Tensor, Tensor]:
     """There is one more negative code than positive, so a group's largest element is given a negative one."""
     highest, lowest, limit = groups.max(-1, keepdims=True), groups.min(-1, keepdims=True), 2 ** (bits - 1)
     extreme = where(highest > -lowest, highest, lowest)
 
     def codes_at(scales: Tensor) -> Tensor:
-        return clip(round(groups / where(scales == 0, 1, scales)), -limit, limit - 1)
+        codes = clip(round(groups / where(scales == 0, 1, scales)), -limit, limit - 1)
+        # A code that rounds past the dtype's largest number would decode to infinity.
+        return where(abs(codes * scales) > largest, codes - sign(codes), codes)
 
     def tried(code: float) -> tuple[Tensor, Tensor]:
         scales = (extreme / -code).astype(bfloat16)
@@ -91,7 +94,8 @@ class QuantizedWeight(Module):
         self.shape, self.dtype, self.bits = weight.shape, weight.dtype, int(bits)
         wide = self._padded(weight.detach().astype(float32))
         wide = required(wide, isfinite(wide), "quantize: a weight is not finite")
-        codes, scales = _encoded(wide.reshape(len(wide), wide.shape[1] // GROUP, GROUP), self.bits)
+        largest = min(finfo(weight.dtype).max, finfo(float32).max)
+        codes, scales = _encoded(wide.reshape(len(wide), wide.shape[1] // GROUP, GROUP), self.bits, largest)
         self.register_buffer("codes", codes)
         self.register_buffer("scales", scales.copy())
         # The codes are padded to whole groups, so it takes this empty tensor to refuse a state of another width.
