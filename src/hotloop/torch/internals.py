@@ -103,7 +103,7 @@ def surround_module_calls(around: Callable[..., Any]) -> None:
 
 
 def overrides_functions(kind: Any) -> bool:
-    """Whether PyTorch asks a class of tensors about each call. `Parameter` and its subclasses have that switched off."""
+    """Whether PyTorch asks a class of tensors about each call. It never asks `Parameter` or its subclasses."""
     return kind.__torch_function__ is not torch._C._disabled_torch_function_impl
 
 
