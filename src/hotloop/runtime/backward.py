@@ -12,7 +12,7 @@ from hotloop.ir.differentiation import ones_like
 from hotloop.ir.elementwise import add
 from hotloop.runtime.backward_step import derivation_for, record_derivation
 from hotloop.runtime.derivation import depending_on
-from hotloop.runtime.flush import compute, flush
+from hotloop.runtime.flush import compute, flush, join_histories
 from hotloop.runtime.history import is_inside, older_nodes, places_of
 from hotloop.runtime.recorder import record_binary, record_unary
 from hotloop.runtime.reentry import interrupting
@@ -190,6 +190,8 @@ class _Pass:
     def run(self, roots: Sequence[Value], seeds: Sequence[Value | None]) -> None:
         # A hook may read a value, and all that it reads would be computed twice while the trace is pinned.
         recorder, hooked = THREAD.recorder, self.hooked_views
+        if recorder.trace.computed_early:
+            join_histories()
         if recorder.trace.hooks or (hooked and not hooked.isdisjoint(recorder.trace.view_reads.values())):
             flush()
         was_pinned = recorder.is_pinned

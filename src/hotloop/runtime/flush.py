@@ -35,10 +35,28 @@ def _may_end(recorder: Recorder) -> bool:
     return not (recorder.is_busy or recorder.is_pinned)
 
 
+def _has_two_histories(trace: Trace) -> bool:
+    """A tracked value that an excerpt has computed has a history there and one here, and a hook would see only one.
+
+    The cure is to keep only the pending part, where that value is an input. A trace with updates cannot be renumbered.
+    """
+    may_move = trace.computed_early and not (trace.updates or trace.is_replayed)
+    return bool(may_move and TREE.recorded(trace.node).boundaries)
+
+
+def join_histories() -> None:
+    """Leave each value that another thread has computed with just the history that it got there."""
+    recorder = THREAD.recorder
+    if not recorder.is_busy and _has_two_histories(recorder.trace):
+        drop_computed_part()
+
+
 def _end_trace(recorder: Recorder) -> Flush:
     with recorder.lock:
         try:
             recorder.is_busy = True
+            if recorder.trace.computed_early and _has_two_histories(recorder.trace):
+                recorder.trace = pending_part(recorder.trace)
             recorder.flush = ending = Flush(recorder.trace)
             if recorder.trace.node.parent is not None:
                 ending.run(recorder.mode)
@@ -73,6 +91,8 @@ def finish_step() -> None:
 
 def flush_if_cold() -> None:
     """End a trace that has not repeated, so that what follows it can still be compiled on its own."""
+    if THREAD.recorder.trace.computed_early:
+        join_histories()
     trace = THREAD.recorder.trace
     entries, node = trace.entries, trace.node
     if node.parent is not None and entries and trace.recorder.mode == "auto":

@@ -25,7 +25,7 @@ def is_inside(value: Value, trace: Trace) -> bool:
 def places_of(value: Value, trace: Trace) -> list[tuple[TapeNode | Trace, int]]:
     """The nodes and registers where the cotangents of a tracked result arrive.
 
-    One that was computed from an excerpt has two: its own trace's ops use the one there, and others' the excerpt's.
+    One that was computed from an excerpt has two, until `join_histories`: its own trace's and the excerpt's.
     """
     if is_inside(value, trace):
         place, early = cast("tuple[TapeNode | Trace, int]", (trace, value.register)), value.origin
