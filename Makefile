@@ -30,12 +30,13 @@ test-pythons: $(PYTHONS:%=$(OTHERS)/python%/installed)
 	for version in $(PYTHONS); do $(OTHERS)/python$$version/bin/python $(WITHOUT_PYTORCH) || exit; done
 
 # This build of QEMU also emulates the programs that the emulated one starts. The Neoverse N1 is Graviton 2's core.
+# Tests of forks are left out, since QEMU itself can abort when the child of a threaded process starts a thread.
 test-arm: export QEMU_EXECVE := $(OTHERS)/qemu/bin/qemu-execve-aarch64
 test-arm: export QEMU_LD_PREFIX := $(OTHERS)/arm/aarch64-conda-linux-gnu/sysroot
 test-arm: export QEMU_CPU ?= neoverse-n1
 test-arm: export PYTHONPATH := $(CURDIR)/src
 test-arm: $(OTHERS)/arm/installed
-	$(QEMU_EXECVE) $(OTHERS)/arm/bin/python $(WITHOUT_PYTORCH) -k 'not opencl' \
+	$(QEMU_EXECVE) $(OTHERS)/arm/bin/python $(WITHOUT_PYTORCH) -k 'not opencl and not fork' \
 		tests/arrays/test_primitives.py tests/arrays/test_matmul.py tests/arrays/test_thread_counts.py \
 		tests/backends/cpu/test_pool.py tests/runtime/test_flight.py tests/test_workloads.py
 

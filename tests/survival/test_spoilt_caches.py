@@ -4,6 +4,7 @@ import errno
 import os
 import resource
 import shutil
+import signal
 import threading
 from pathlib import Path
 
@@ -109,6 +110,8 @@ def test_a_read_only_cache_serves_what_it_has(start_afresh):
 
 
 def test_a_full_disk_is_left_with_no_part_of_an_entry(start_afresh):
+    # A full disk sends no signal. Python ignores this one, but PoCL takes it over once it has compiled anything.
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
     try:
