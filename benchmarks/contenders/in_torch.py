@@ -170,8 +170,9 @@ def make_step(name: str, sizes: Sizes, weights: Weights, device: str) -> Step:
 
 
 def train(model: nn.Module, weights: Weights, device: str) -> Step:
-    # cuDNN would otherwise round a convolution's operands to 10 bits.
-    torch.backends.cudnn.allow_tf32 = False
+    if device != "cpu":
+        # cuDNN would otherwise round a convolution's operands to 10 bits.
+        torch.backends.cudnn.allow_tf32 = False
     model.load_state_dict({key: torch.from_numpy(value) for key, value in weights.items()})
     model.to(device)
     optimizer = optim.AdamW(model.parameters(), fused=True)
