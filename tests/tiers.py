@@ -32,7 +32,7 @@ def forget_traces():
     hl.sync()
     TREE.root.children.clear()
     FRAGMENTS.clear()
-    NOVELTY.misses = 0
+    NOVELTY.__init__()
 
 
 def unrolled():

@@ -132,6 +132,29 @@ def test_the_optimizer_compiles_after_traces_that_never_repeat():
     assert (change.native_calls, change.plans_built) == (5, 0)
 
 
+def test_large_traces_that_never_repeat_are_not_each_planned():
+    draw, table = random.Random(0), np.linspace(0, 1, 1 << 18, dtype=np.float32)
+    x = hl.asarray(table)
+
+    def total(xp, y, names):
+        for name in names:
+            y = getattr(xp, name)(y)
+        return y.sum().item()
+
+    def check(names):
+        assert total(hl, x, names) == pytest.approx(total(np, table, names), rel=1e-4)
+
+    with counted() as change:
+        for _ in range(20):
+            check(names := draw.choices(["abs", "negative", "tanh"], k=20))
+    assert change.plans_built == 8
+    for _ in range(2):
+        check(names)
+    with counted() as change:
+        check(names)
+    assert_steady(change)
+
+
 def test_memory_is_flat_over_traces_that_never_repeat():
     early, late = run_python("""
         import gc, random, sys

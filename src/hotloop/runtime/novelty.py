@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from collections import deque
+
+from hotloop.runtime.tree import Recorded
+
 _FREE_MISSES, _MOST_DOUBLINGS = 8, 6
 
 
@@ -10,6 +14,12 @@ class Novelty:
 
     def __init__(self) -> None:
         self.misses = self._skipped = 0
+        self.planned: deque[Recorded] = deque(maxlen=_FREE_MISSES)
+        """The latest traces that plans were made for."""
+
+    @property
+    def wastes_plans(self) -> bool:
+        return [recorded.visits for recorded in tuple(self.planned)].count(1) == _FREE_MISSES
 
     @property
     def is_usual(self) -> bool:

@@ -26,7 +26,7 @@ from hotloop.runtime.widening import History, SizeKey
 
 SIGHTINGS_TO_COMPILE = 3
 LARGE_TRACE_ELEMENTS = 1 << 22
-"""A trace with this many results is compiled at once, since NumPy would also store every one of them."""
+"""A trace with this many results is compiled at once, unless the last few plans have each run only once."""
 _LONG_TRACE, _ELEMENTS_PER_PLANNED_OP = 1024, 1 << 18
 """In a long trace it is planning that has to be repaid."""
 _MOST_FREE_PLANS = 4
@@ -49,7 +49,8 @@ def _reason_to_plan_at_once(recorded: Recorded, entries: list[Any], cost: float)
     """Also gives what the run would cost on the reference tier."""
     elements = elements_of(recorded, entries)
     reference = reference_cost(recorded, entries, elements)
-    if elements >= max(LARGE_TRACE_ELEMENTS, _ELEMENTS_PER_PLANNED_OP * (cost / PLANNING_PER_OP - _LONG_TRACE)):
+    large = max(LARGE_TRACE_ELEMENTS, _ELEMENTS_PER_PLANNED_OP * (cost / PLANNING_PER_OP - _LONG_TRACE))
+    if elements >= large and not NOVELTY.wastes_plans:
         return IS_LARGE, reference
     return IS_SLOW if reference >= cost else None, reference
 
@@ -146,6 +147,7 @@ class Tiers:
             return None
         if rolled is not None:
             NOVELTY.misses = 0
+        NOVELTY.planned.append(self._recorded)
         return whole.plan(key, entries, run, reason)
 
     def _reason_to_plan(self, trace: Trace, mode: str) -> str | None:
@@ -214,6 +216,7 @@ class Tiers:
             if (reason := self._reason_to_plan_parts(sizing.missing, trace, mode)) is None:
                 sizing.observe()
                 return None
+            NOVELTY.planned.append(self._recorded)
             with planning(run, reason):
                 sizing.plan()
         self._rolling_cost += _LINKING_PER_CALL * len(rolled.cut.calls)
