@@ -103,8 +103,11 @@ def flip(x: Tensor, /, *, axis: Axes = None) -> Tensor:
 
 
 def _join(op: Op, arrays: Sequence[Tensor], axis: int) -> Tensor:
-    device = device_of(*arrays)
-    values = [value_of(beside(x, device)) for x in arrays]
+    values, device = [], None
+    for x in arrays:
+        if not isinstance(x, Tensor):
+            x = beside(x, device := device or device_of(*arrays))
+        values.append(x._value or x._read())
     if not values:
         raise ValueError(f"{op}: needs at least one tensor")
     return wrap(record(op, values, (operator.index(axis),)))
@@ -114,7 +117,7 @@ def concat(arrays: Sequence[Tensor], /, *, axis: int | None = 0) -> Tensor:
     """Joins tensors along an axis that they have, or with None, flattened."""
     if axis is None:
         return _join(composites.concat, [reshape(x, -1) for x in arrays], 0)
-    is_pair = isinstance(arrays, list | tuple) and len(arrays) == 2
+    is_pair = isinstance(arrays, (list, tuple)) and len(arrays) == 2
     head, tail = arrays if is_pair else (None, None)
     may_grow = isinstance(head, Tensor) and head._root().type.nbytes >= LEAST_BYTES and isinstance(tail, Tensor)
     if may_grow and (grown := appended(arrays[0], arrays[1], operator.index(axis))) is not None:

@@ -16,6 +16,7 @@ from hotloop.torch.arguments import cast
 from hotloop.torch.tensor import HOTLOOP_DTYPES, TORCH_DTYPES
 
 _NUMBER_KINDS: tuple[type, ...] = (bool, int, float, complex)
+_REAL_NUMBERS = (int, float)
 _Handle = hl.Tensor
 
 
@@ -50,6 +51,12 @@ def as_number(x: Any) -> Any:
 
 def result_dtype(*operands: Any) -> DType:
     """Of handles and Python numbers."""
+    if operands and operands[0].__class__ is _Handle and (dtype := operands[0].dtype).is_float:
+        for x in operands[1:]:
+            if not (x.dtype is dtype if x.__class__ is _Handle else x.__class__ in _REAL_NUMBERS):
+                break
+        else:
+            return dtype
     kinds = [(x.dtype, bool(x.shape)) if isinstance(x, _Handle) else as_number(x).__class__ for x in operands]
     return _result_dtype(torch.get_default_dtype(), *kinds)
 
