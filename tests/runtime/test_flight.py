@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from counting import counted, run_python
 from models import Classifier, labels, normal, trainer
-from tiers import assert_close, elements, forget_traces, sample, threads
+from tiers import assert_close, elements, forget_traces, leaf, sample, threads
 
 import hotloop as hl
 from hotloop.backends.flight import FLIGHT, wait_for_tail
@@ -74,6 +74,51 @@ def test_a_fork_or_an_exit_waits_for_it():
     """
     in_child, in_parent = run_python(source, HOTLOOP_NUM_THREADS=2)
     assert in_child == in_parent
+
+
+class SquareOnNumPy(hl.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        context.elements = x.numpy()
+        return hl.asarray(context.elements**2)
+
+    @staticmethod
+    def backward(context, gradient):
+        return hl.asarray(2 * context.elements * gradient.numpy())
+
+
+class Square(hl.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        context.save_for_backward(x)
+        return x * x
+
+    @staticmethod
+    def backward(context, gradient):
+        return 2 * context.saved_tensors[0] * gradient
+
+
+def square_with_a_read(x):
+    x[0, 0].item()
+    return x * x
+
+
+@pytest.mark.parametrize("square", [Square.apply, SquareOnNumPy.apply, square_with_a_read])
+def test_the_pieces_of_a_backward_pass_run_while_later_ones_are_recorded(square):
+    def gradient(square, thread_count):
+        weight, h, in_flight = leaf(sample((200, 200)) / 14), hl.asarray(sample((100, 200))), []
+        weight.register_hook(lambda _: in_flight.append(FLIGHT.finish is not None))
+        with threads(thread_count), hl.mode("compile"):
+            for _ in range(6):
+                h = square(hl.tanh(h @ weight))
+            h.sum().backward()
+        return weight.grad.numpy(), in_flight
+
+    (alone, never), (shared, in_flight) = gradient(square, 1), gradient(square, 2)
+    # The last `backward` that reads has waited for the piece before it.
+    assert (never, in_flight) == ([False], [square != SquareOnNumPy.apply])
+    assert alone.tobytes() == shared.tobytes()
+    assert_close(shared, gradient(hl.square, 1)[0])
 
 
 class Decoder:

@@ -68,6 +68,22 @@ def test_saved_values_are_freed_as_the_backward_pass_goes(tensors_alive):
     assert alive[-1] <= 3
 
 
+def test_saved_values_of_one_trace_are_freed_between_hooks_that_read(tensors_alive):
+    def look(gradient):
+        gradient[0].item()
+        alive.append(tensors_alive())
+
+    y, alive = X.copy().requires_grad_(), []
+    for _ in range(40):
+        y = hl.tanh(y)
+        y.register_hook(look)
+    loss = y.sum()
+    del y
+    loss.backward()
+    assert alive[0] >= 40
+    assert alive[-1] <= 6
+
+
 def test_a_saved_weight_keeps_its_old_value_when_it_is_written(tier):
     weight = hl.asarray([2.0, 3.0]).requires_grad_()
     loss = (weight * weight).sum()

@@ -13,7 +13,7 @@ from hotloop.arrays.tensor import Tensor, wrap
 from hotloop.arrays.writing import Snapshot, origin_of, update, with_origin, write
 from hotloop.ir.elementwise import add
 from hotloop.runtime.backward import Target, backward
-from hotloop.runtime.flush import flush
+from hotloop.runtime.flush import flush_ahead
 from hotloop.runtime.grad_mode import enable_grad, no_grad
 from hotloop.runtime.recorder import record_binary
 from hotloop.runtime.reentry import settle_own_step
@@ -187,7 +187,7 @@ def accumulate(
         # A flush would store a value that is still held here.
         del value
     if adds:
-        flush()
+        flush_ahead()
     for listener in AFTER_BACKWARD:
         listener(set(reached))
     return reached

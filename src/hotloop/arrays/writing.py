@@ -10,7 +10,7 @@ from hotloop.ir import movement
 from hotloop.ir.differentiation import alias, detach
 from hotloop.ir.einsum import diagonal, with_diagonal
 from hotloop.ir.elementwise import astype
-from hotloop.runtime.flush import compute
+from hotloop.runtime.flush import compute, let_run_ahead
 from hotloop.runtime.grad_mode import no_grad
 from hotloop.runtime.recorder import note_overwrite, record, record_unary
 from hotloop.runtime.reentry import STEPS_UNDER_WAY, settle
@@ -78,6 +78,7 @@ def _in_base(view: Tensor, new: Value) -> Value:
 def origin_of(value: Value) -> Origin:
     """A history that lies in the pending trace can be pointed to only once that has ended."""
     if value.origin is None:
+        let_run_ahead()
         compute(value)
     assert value.origin is not None
     return value.origin

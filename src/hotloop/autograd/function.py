@@ -5,8 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from hotloop.arrays.conversion import astype, beside, value_of, would_cut_gradient
@@ -17,24 +16,23 @@ from hotloop.arrays.tensor import Tensor, wrap
 from hotloop.arrays.writing import origin_of, with_origin
 from hotloop.ir.types import broadcasts_to
 from hotloop.runtime.flush import READ_IN_JIT
-from hotloop.runtime.grad_mode import no_grad
+from hotloop.runtime.grad_mode import in_grad_mode
 from hotloop.runtime.state import is_grad_enabled, is_replayed
 from hotloop.runtime.tape import PythonNode
-from hotloop.runtime.values import Value, ValueType
+from hotloop.runtime.values import Origin, Value, ValueType
 
 
 class FunctionContext:
     """What `forward` leaves for `backward`. Any attribute may be set on it."""
 
-    def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
-        self.needs_input_grad = needs_input_grad
+    def __init__(self, needs_input_grad: tuple[bool, ...], are_tensors: list[bool]) -> None:
+        self.needs_input_grad, self._are_tensors = needs_input_grad, are_tensors
         self._saved: list[tuple[Value | None, int | None]] | None = []
         """Each value, and which result it is. A result's history is this op, so holding that would make a cycle."""
         self._to_save: Sequence[Tensor | None] = ()
         self._constant_results: Sequence[Tensor] = ()
         self._results: list[tuple[weakref.ref[Tensor], int]] = []
         """The very tensors that `forward` returned, which it may have kept, and their positions."""
-        self._are_tensors: list[bool] = []
         self._materializes = True
         self._node: weakref.ref[PythonNode] | None = None
 
@@ -48,17 +46,39 @@ class FunctionContext:
         """With False, `backward` gets None and not zeros for a result that no gradient reached."""
         self._materializes = value
 
-    @contextmanager
-    def _results_tracked(self) -> Iterator[None]:
+    def _attach(
+        self, node: PythonNode, arguments: Sequence[Any], results: list[Any], types: list[ValueType | None]
+    ) -> list[Any]:
+        """Gives the results with the node for their history, and adds their types to `types`."""
+        self._node, constant, inputs = weakref.ref(node), set(map(id, self._constant_results)), set(map(id, arguments))
+        attached, own_results = [], {}
+        for n, y in enumerate(results):
+            if not isinstance(y, Tensor):
+                attached.append(y)
+                types.append(None)
+                continue
+            value = value_of(y)
+            flows = value.type.dtype.is_inexact and id(y) not in constant
+            attached.append(wrap(with_origin(value, (node, n) if flows else None)))
+            types.append(value.type)
+            if flows and id(y) not in inputs:
+                own_results[id(y)] = n
+        for n in own_results.values():
+            self._results.append((weakref.ref(results[n]), n))
+        self._saved = [(None if x is None else value_of(x), own_results.get(id(x))) for x in self._to_save]
+        self._to_save = self._constant_results = ()
+        return attached
+
+    def _with_results_tracked(self, backward: Callable[..., Any], cotangents: Sequence[Tensor | None]) -> Any:
         """Lends their history to results kept as attributes, so that a higher derivative flows through them too."""
+        if not is_grad_enabled():
+            return backward(self, *cotangents)
         node = self._node and self._node()
-        kept = [
-            (y, y._value, n) for reference, n in self._results if (y := reference()) is not None and is_grad_enabled()
-        ]
+        kept = [(y, y._value, n) for reference, n in self._results if (y := reference()) is not None]
         try:
             for y, _, n in kept:
                 y._value = with_origin(value_of(y), (node, n))
-            yield
+            return backward(self, *cotangents)
         finally:
             for y, value, _ in kept:
                 y._value = value
@@ -70,22 +90,22 @@ class FunctionContext:
                 "an earlier backward pass has freed the saved tensors; pass retain_graph=True to that one"
             )
         node = self._node and self._node()
-        return tuple(
-            value and wrap(value if result is None else with_origin(value, (node, result)))
-            for value, result in self._saved
-        )
-
-
-def _nested_in(arguments: Iterable[Any]) -> list[Any]:
-    return flatten([x for x in arguments if isinstance(x, list | tuple | dict)])[0]
+        return tuple([x and wrap(x if n is None else with_origin(x, (node, n))) for x, n in self._saved])
 
 
 def _packed(results: list[Any], like: Any) -> Any:
     return getattr(like, "_make", tuple)(results) if isinstance(like, tuple) else results[0]
 
 
+def gives_one_for_each(gradients: Sequence[Any], count: int) -> bool:
+    """Whether there are as many as inputs, leaving aside any further ones that are None."""
+    return len(gradients) == count or (len(gradients) > count and all(x is None for x in gradients[count:]))
+
+
 def fitted_gradient(gradient: Tensor, like: ValueType, source: str) -> Value:
     """Undoes broadcasting and promotion."""
+    if gradient._value is not None and gradient._value.type in (like, like.twin):
+        return gradient._value
     check_same_device(gradient.device, like.device)
     if not broadcasts_to(like.shape, gradient.shape):
         raise RuntimeError(f"{source} gave a gradient of shape {gradient.shape} for an input of shape {like.shape}")
@@ -125,51 +145,46 @@ class Function:
             bound = inspect.signature(cls.forward).bind(*arguments)
             bound.apply_defaults()
             arguments = bound.args
-        tracked = [value_of(x) if would_cut_gradient(x) else None for x in arguments]
-        if any(map(would_cut_gradient, _nested_in(arguments))):
-            raise TypeError(
-                f"{cls.__name__}.apply: a tensor inside a list, tuple or dict gets no gradient; "
-                "pass it as an argument of its own, or detach it"
-            )
-        if any(tracked) and is_replayed():
-            raise RuntimeError(READ_IN_JIT)
-        edges = [origin_of(value) if value else None for value in tracked]
-        context = FunctionContext(tuple(value is not None for value in tracked))
-        with no_grad():
-            if cls.setup_context is Function.setup_context:
-                output = cls.forward(context, *arguments)
-            else:
-                output = cls.forward(*arguments)
-                cls.setup_context(context, arguments, output)
+        edges: list[Origin | None] = []
+        input_types: list[ValueType | None] = []
+        are_tensors, tracks = [], is_grad_enabled()
+        for x in arguments:
+            are_tensors.append(is_tensor := isinstance(x, Tensor))
+            if is_tensor and tracks and x.requires_grad:
+                if is_replayed():
+                    raise RuntimeError(READ_IN_JIT)
+                edges.append(origin_of(value := value_of(x)))
+                input_types.append(value.type)
+                continue
+            if isinstance(x, (list, tuple, dict)) and any(map(would_cut_gradient, flatten(x)[0])):
+                raise TypeError(
+                    f"{cls.__name__}.apply: a tensor inside a list, tuple or dict gets no gradient; "
+                    "pass it as an argument of its own, or detach it"
+                )
+            edges.append(None)
+            input_types.append(None)
+        context = FunctionContext(tuple(map(bool, edges)), are_tensors)
+        output = in_grad_mode(False, cls._forward, context, arguments)
         results = list(output) if isinstance(output, tuple) else [output]
-        if not any(tracked):
+        if not any(edges):
             # Even a tracked tensor that `forward` merely hands back has no history as its result.
             return _packed([y.detach() if isinstance(y, Tensor) and y.requires_grad else y for y in results], output)
 
-        if isinstance(output, list | dict) and any(
+        if isinstance(output, (list, dict)) and any(
             isinstance(y, Tensor) and y.dtype.is_inexact for y in flatten(output)[0]
         ):
             raise TypeError(f"{cls.__name__}.forward: no gradient flows from a {type(output).__name__}; return a tuple")
-        values = [value_of(y) if isinstance(y, Tensor) else None for y in results]
-        constant = set(map(id, context._constant_results))
-        varying = {n: y for n, y in enumerate(results) if values[n] and id(y) not in constant}
-        flowing = {id(y): n for n, y in varying.items() if y.dtype.is_inexact}
-        inputs = set(map(id, arguments))
-        context._saved = [
-            (None if x is None else value_of(x), None if id(x) in inputs else flowing.get(id(x)))
-            for x in context._to_save
-        ]
-        context._to_save = context._constant_results = ()
-        context._results = [(weakref.ref(results[n]), n) for n in flowing.values() if id(results[n]) not in inputs]
-        context._are_tensors = [isinstance(x, Tensor) for x in arguments]
-        input_types, result_types = ([x.type if x else None for x in listed] for listed in (tracked, values))
+        result_types: list[ValueType | None] = []
         node = PythonNode(edges, functools.partial(cls._pull_back, context, input_types, result_types))
-        context._node = weakref.ref(node)
-        results = [
-            y if value is None else wrap(with_origin(value, (node, n) if id(y) in flowing else None))
-            for n, (y, value) in enumerate(zip(results, values, strict=True))
-        ]
-        return _packed(results, output)
+        return _packed(context._attach(node, arguments, results, result_types), output)
+
+    @classmethod
+    def _forward(cls, context: FunctionContext, arguments: tuple[Any, ...]) -> Any:
+        if cls.setup_context is Function.setup_context:
+            return cls.forward(context, *arguments)
+        output = cls.forward(*arguments)
+        cls.setup_context(context, arguments, output)
+        return output
 
     @classmethod
     def _pull_back(
@@ -180,18 +195,15 @@ class Function:
         cotangents: dict[int, Value],
         retains: bool,
     ) -> dict[int, Value]:
-        absent = [
-            zeros(y.shape, dtype=y.dtype, device=y.device)
-            if y and context._materializes and n not in cotangents
-            else None
-            for n, y in enumerate(results)
-        ]
-        with context._results_tracked():
-            given = cls.backward(
-                context, *[wrap(cotangents[n]) if n in cotangents else filler for n, filler in enumerate(absent)]
-            )
+        incoming: list[Tensor | None] = []
+        for n, y in enumerate(results):
+            if n in cotangents:
+                incoming.append(wrap(cotangents[n]))
+            else:
+                incoming.append(zeros(y.shape, dtype=y.dtype, device=y.device) if y and context._materializes else None)
+        given = context._with_results_tracked(cls.backward, incoming)
         gradients = given if isinstance(given, tuple) else (given,)
-        if len(gradients) < len(inputs) or any(extra is not None for extra in gradients[len(inputs) :]):
+        if not gives_one_for_each(gradients, len(inputs)):
             raise RuntimeError(f"{cls.__name__}.backward gave {len(gradients)} gradients for {len(inputs)} inputs")
         for position, (gradient, is_tensor) in enumerate(zip(gradients, context._are_tensors)):
             if gradient is not None and not is_tensor:

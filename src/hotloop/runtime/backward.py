@@ -12,17 +12,21 @@ from hotloop.ir.differentiation import ones_like
 from hotloop.ir.elementwise import add
 from hotloop.runtime.backward_step import derivation_for, record_derivation
 from hotloop.runtime.derivation import depending_on
-from hotloop.runtime.flush import compute, flush, join_histories
+from hotloop.runtime.flush import compute, flush_ahead, join_histories
+from hotloop.runtime.grad_mode import in_grad_mode
 from hotloop.runtime.history import is_inside, older_nodes, places_of
 from hotloop.runtime.recorder import record_binary, record_unary
 from hotloop.runtime.reentry import interrupting
 from hotloop.runtime.tape import PythonNode, Segment, TapeNode
-from hotloop.runtime.trace import THREAD, Trace, set_grad_enabled
+from hotloop.runtime.trace import THREAD, Trace
 from hotloop.runtime.tree import TREE
 from hotloop.runtime.values import Hook, Leaf, Origin, Value
 from hotloop.runtime.view_reads import VIEW_HOOKS, Read, reads_of
 
 _PASS_BUDGET = 128
+_MOST_PENDING_PAUSES = 16
+_MOST_RELEASES = 16
+"""In one pass through a segment. Finding what can be freed takes a walk through all of it."""
 
 Target: TypeAlias = Value | Leaf | object
 """What a gradient is asked for: a value, a leaf, or the marker of a view."""
@@ -112,21 +116,31 @@ class _Pass:
             wanted = (*[register for register, origin in edges.items() if self.leads_to_target(origin)], *sorted(inner))
         found: list[tuple[Target, Value]] = []
         stops = sorted({*inner, *views, *node.hooks}, reverse=True) if inner or views or node.hooks else ()
+        flowing: dict[int, Value] = {}
+        released, ceiling = [], 0
         for floor in (*stops, 0):
+            if ceiling:
+                # Taking all the cotangents along would make a pause in each turn of a loop cost the loop's length.
+                recorded = segment.saved_values.recorded if segment else TREE.recorded(THREAD.recorder.trace.node)
+                roots = tuple(filter(flowing.__contains__, recorded.flowing_between(floor, ceiling)))
+                given = list(map(flowing.pop, roots))
             seeds, seeded = [], []
             for value in given:
                 seeds.append(None if value is None else self.tracks and value.type.tracked)
                 if value is not None:
                     seeded.append(value)
-            derivation = derivation_for(segment, roots, tuple(seeds), wanted, floor, self.tracks, self.retains)
-            roots, given = derivation.registers, (values := record_derivation(derivation, seeded, segment))
-            if floor:
-                flowing = dict(zip(roots, values))
+            request = roots, tuple(seeds), wanted, floor, self.tracks, self.retains
+            derivation = derivation_for(segment, len(stops), *request)
+            flowing.update(zip(derivation.registers, record_derivation(derivation, seeded, segment)))
+            released.append(derivation.released)
+            if segment is not None and (not floor or len(released) * _MOST_RELEASES >= len(stops)):
+                segment.release(released)
+                released = []
+            if ceiling := floor:
                 found += [(target, flowing[floor]) for target in self.pause(node, floor, flowing)]
-                roots, given = tuple(flowing), list(flowing.values())
         for target, value in found:
             self.collect(self.gradients, target, value)
-        for register, value in zip(roots, values):
+        for register, value in flowing.items():
             origin = edges.get(register)
             if origin.__class__ is Leaf and origin not in self.gradients:
                 self.gradients[origin] = value
@@ -187,30 +201,37 @@ class _Pass:
             self.send(root.origin, seed or record_unary(ones_like, root))
         return bool(inside)
 
+    def pauses_often(self, trace: Trace) -> bool:
+        """In a pending trace, each pause makes a longer program to derive from, whereas a segment stays the same."""
+        inside = [x for x in self.targets or () if isinstance(x, Value) and x.trace is trace]
+        return len(inside) > _MOST_PENDING_PAUSES and not trace.is_replayed
+
     def run(self, roots: Sequence[Value], seeds: Sequence[Value | None]) -> None:
         # A hook may read a value, and all that it reads would be computed twice while the trace is pinned.
         recorder, hooked = THREAD.recorder, self.hooked_views
         if recorder.trace.computed_early:
             join_histories()
-        if recorder.trace.hooks or (hooked and not hooked.isdisjoint(recorder.trace.view_reads.values())):
-            flush()
+        trace = recorder.trace
+        has_hooks = trace.hooks or (hooked and not hooked.isdisjoint(trace.view_reads.values()))
+        if has_hooks or (self.targets is not None and self.pauses_often(trace)):
+            flush_ahead()
         was_pinned = recorder.is_pinned
         try:
             recorder.is_pinned = True
-            is_first = not self.start(recorder.trace, roots, seeds)
+            is_open = not self.start(recorder.trace, roots, seeds)
         finally:
             recorder.is_pinned = was_pinned
         while self.queue:
-            # Each node gets a trace of its own, so a loop of any length needs the same few plans.
-            if not is_first or THREAD.trace.is_replayed:
-                THREAD.trace.is_piece = True
-                flush()
-            is_first = False
+            # A trace has at most one segment, so a loop of any length needs the same few plans.
+            if not is_open or recorder.trace.is_replayed:
+                recorder.trace.is_piece = True
+                flush_ahead()
             _, node = heapq.heappop(self.queue)
             if isinstance(node, Segment):
                 self.through(node, node.edges, tuple(self.waiting[node]), list(self.waiting.pop(node).values()))
             elif isinstance(node, PythonNode):
                 self.through_python(node, self.waiting.pop(node))
+            is_open = isinstance(node, PythonNode)
         for leaf, value in self.gradients.items():
             if leaf.__class__ is Leaf and leaf.hooks:
                 for hook in list(leaf.hooks):
@@ -227,18 +248,11 @@ def backward(
     """The gradient of each target that has one. `tracks` makes the gradients differentiable."""
     if THREAD.recorder.is_busy:
         return interrupting(backward, roots, seeds, targets, tracks, retains)
-    previous = set_grad_enabled(tracks)
-    try:
-        backward_pass = _Pass(targets, tracks, retains)
-        backward_pass.run(roots, seeds)
-        set_grad_enabled(previous)
-    except BaseException:
-        # Ctrl-C is raised as a call begins, so in a `finally` it could skip this one.
-        set_grad_enabled(previous)
-        raise
-    trace = THREAD.trace
+    backward_pass = _Pass(targets, tracks, retains)
+    in_grad_mode(tracks, backward_pass.run, roots, seeds)
+    trace = THREAD.recorder.trace
     # A second pass that uses up its graph, or many that don't, mean that the user's loop has come round with no read.
     trace.backward_passes += 1 if tracks else _PASS_BUDGET // 16 if retains else _PASS_BUDGET // 2 + 1
     if (trace.recorder.mode == "eager" or trace.backward_passes > _PASS_BUDGET) and not trace.is_replayed:
-        flush()
+        flush_ahead()
     return backward_pass.gradients

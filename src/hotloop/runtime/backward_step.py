@@ -15,11 +15,11 @@ from hotloop.runtime.tree import TREE, TreeNode
 from hotloop.runtime.values import Value, new_value
 
 
-def derivation_for(segment: Segment | None, *request: Any) -> Derivation:
-    """`request` is all of a `Request` but what has been released."""
+def derivation_for(segment: Segment | None, pauses: int, *request: Any) -> Derivation:
+    """`request` is all of a `Request` but what has been released. Its pass needs one more for each of its `pauses`."""
     key: tuple[Any, ...]
     if segment is None:
-        recorded = TREE.recorded(THREAD.trace.node)
+        recorded = TREE.recorded(THREAD.recorder.trace.node)
         cache, key = recorded.derivations, (*request, recorded.released)
     else:
         recorded = segment.saved_values.recorded
@@ -28,11 +28,11 @@ def derivation_for(segment: Segment | None, *request: Any) -> Derivation:
     if derivation is None:
         derivation = Derivation(recorded, Request(*key), segment.saved_values if segment else None)
         # What is kept has to be walked by Python's collector, which would take longer than the step itself.
-        trace = THREAD.trace
+        trace = THREAD.recorder.trace
         trace.is_familiar |= not NOVELTY.is_usual or segment is not None or recorded.has_been_derived
         derivation.is_kept, recorded.has_been_derived = trace.is_familiar, True
         if derivation.is_kept:
-            remember(cache, key, derivation, MOST_DERIVATIONS + (len(segment.hooks) if segment else 0))
+            remember(cache, key, derivation, MOST_DERIVATIONS + pauses)
     return derivation
 
 
@@ -42,9 +42,6 @@ def _import(derivation: Derivation, segment: Segment, entries: list[Any]) -> Non
     for position, register in derivation.tracked_imports:
         saved, origin = entries[start + position], segment.edges.get(register, (segment, register))
         entries[start + position] = new_value(saved.type.with_tracking(True), saved.data, origin)
-    segment.released = derivation.released
-    for register in derivation.freed:
-        segment.entries[register] = segment.entries[register].type
 
 
 def record_derivation(derivation: Derivation, cotangents: list[Value], segment: Segment | None) -> list[Value]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from hotloop.ir.differentiation import pullback
 from hotloop.ir.updates import UPDATES, VIEWS
 from hotloop.runtime.events import call_site
-from hotloop.runtime.flush import drop_computed_part, flush, flush_and_report
+from hotloop.runtime.flush import drop_computed_part, flush, flush_ahead, flush_and_report
 from hotloop.runtime.ownership import holders
 from hotloop.runtime.periods import find_runs
 from hotloop.runtime.trace import (
@@ -104,10 +104,9 @@ def after_op(trace: Trace, register: int) -> None:
         # Until a write returns, the tensor holds its old value, which a cut would have to copy.
         would_copy = not trace.is_overfull and any(op in UPDATES for op in ops)
         if trace.runs_ahead and not would_copy:
-            trace.is_piece = TREE.recorded(trace.node).runs_ahead = True
             # A trace that may not end now goes on to the next budget.
-            trace.runs_ahead, trace.budget = False, SCALAR_LOOP_BUDGET
-            flush()
+            trace.is_piece, trace.runs_ahead, trace.budget = True, False, SCALAR_LOOP_BUDGET
+            flush_ahead()
         elif (trace.loop_site in (None, site) and not would_copy) or register >= 2 * REGISTER_BUDGET:
             trace.is_piece = True
             flush()

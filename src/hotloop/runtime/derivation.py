@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple, TypeAlias, cast
 
 from hotloop.backends.interface import getter
@@ -82,9 +82,10 @@ class Derivation:
             for r, (local, tracked) in computed.items()
         ]
         """A register that tells the cotangent's type, its position among the results, and whether it is tracked."""
-        self.released = request.released.union(released) if released and not request.retains else request.released
+        self.released = frozenset(() if request.retains else released)
+        """The instructions, by first register, that it uses up."""
         if saved_values is not None:
-            self._plan_imports(saved_values)
+            self._plan_imports()
 
     def _emit(self, form: Form, operands: Sequence[int], like: tuple[int, ...]) -> int:
         """Results count downward from the register that this gives."""
@@ -161,18 +162,21 @@ class Derivation:
             ones = self._emit(_helper(ones_like, (), [example], False), (root,), (root,)) if seed is None else None
             self._send(root, example, (next(given), bool(seed)) if ones is None else (ones, False))
 
+    def _active(self) -> set[int] | None:
+        """The registers that lead to a wanted one. None in the usual case, that all do."""
+        recorded, wanted = self._recorded, self._request.wanted
+        leading = recorded.leading
+        if leading is None or leading[0] != wanted:
+            wants_all = set(wanted).issuperset(recorded.boundaries)
+            leading = recorded.leading = wanted, None if wants_all else depending_on(recorded.instructions, wanted)
+        return leading[1]
+
     def _derive(self) -> list[int]:
         request, flowing, slices = self._request, self._flowing, self._slices
-        instructions = self._recorded.instructions
-        # Usually a gradient is wanted wherever one can flow.
-        wants_all = set(request.wanted).issuperset(self._recorded.boundaries)
-        active = set() if wants_all else depending_on(instructions, request.wanted)
-        released = []
+        active, released = self._active(), []
         self._seed()
-        for instruction in reversed(instructions):
+        for instruction in reversed(self._recorded.between(request.floor, max(request.roots, default=0))):
             form, operands, first, _ = instruction
-            if first <= request.floor:
-                break
             if not form.is_tracked:
                 continue
             forward, seeds, incoming = list(operands), [], []
@@ -185,7 +189,7 @@ class Derivation:
                 if local:
                     incoming.append(local)
             wanted = form.tracked
-            if not wants_all and not active.issuperset(itertools.compress(operands, wanted)):
+            if active is not None and not active.issuperset(itertools.compress(operands, wanted)):
                 wanted = tuple([flows and r in active for r, flows in zip(operands, wanted)])
             if not incoming or True not in wanted:
                 continue
@@ -218,32 +222,30 @@ class Derivation:
             self._join_slices(register)
         return released
 
-    def _plan_imports(self, saved_values: SavedValues) -> None:
-        """What to bring from a segment into the trace, and which of its saved values are then needed no more."""
+    def _plan_imports(self) -> None:
+        """What to bring from a segment into the trace."""
         used = [r for x in self.instructions for r in (*x.operands, *x.like) if r >= 0]
         self.imports = list(dict.fromkeys(used))
         self.get_imports = getter(self.imports)
         tracked = {r for x in self.instructions for r in itertools.compress(x.operands, x.form.tracked)}
         self.tracked_imports = [(position, r) for position, r in enumerate(self.imports) if r in tracked]
-        still_open = [x for x in saved_values.instructions if x.first not in self.released]
-        self.freed = sorted(set(saved_values.saved) - saved_values.saved_for(still_open))
 
     def linked(self, cotangents: Sequence[int], start: int) -> list[Instruction]:
         """The instructions with the registers of a trace, where any imports and then the results go from `start`."""
+        place: Callable[[int], int]
         if self._saved_values is None:
-            own: list[int] = list(range(start))
-            likes = own.copy()
+            likes = list(range(start))
+            # Negative registers count from the end of this list.
+            place = [*likes, *range(start + self.result_count - 1, start - 1, -1), *reversed(cotangents)].__getitem__
             for _, _, first, like in self._recorded.instructions:
                 if like:
                     likes[first : first + len(like)] = like
+            like_of: Callable[[int], int] = likes.__getitem__
         else:
-            own = likes = [0] * (max(self.imports, default=0) + 1)
-            for position, register in enumerate(self.imports, start):
-                own[register] = position
-            start += len(self.imports)
-        # Negative registers count from the end of this list.
-        place = [*own, *range(start + self.result_count - 1, start - 1, -1), *reversed(cotangents)].__getitem__
-        like_of = likes.__getitem__
+            first = start + len(self.imports)
+            places = dict(zip(self.imports, itertools.count(start)))
+            places.update(zip(itertools.count(-1, -1), [*cotangents, *range(first, first + self.result_count)]))
+            place = like_of = places.__getitem__
         return [
             make_instruction((form, (*map(place, operands),), place(first), (*map(like_of, like),)))
             for form, operands, first, like in self.instructions

@@ -73,6 +73,16 @@ def flush() -> None:
         _end_trace(recorder)
 
 
+def let_run_ahead() -> None:
+    """Say that this thread's trace is about to end for no reader's sake, so its plan may run while Python goes on."""
+    TREE.recorded(THREAD.recorder.trace.node).runs_ahead = True
+
+
+def flush_ahead() -> None:
+    let_run_ahead()
+    flush()
+
+
 def flush_and_report() -> None:
     """Flush, and raise the error of any op of this task's that has failed unnoticed."""
     flush()
@@ -112,7 +122,7 @@ def flush_if_cold() -> None:
 
 def flush_if_fallible() -> None:
     """End a trace that holds an index check, a decomposition or a custom op."""
-    if THREAD.trace.tasks:
+    if THREAD.recorder.trace.tasks:
         flush()
 
 

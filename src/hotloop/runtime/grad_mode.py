@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
 
 from hotloop.runtime.trace import THREAD, set_grad_enabled
 
+T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -115,6 +116,20 @@ def _resumed_in(mode: type[_GradMode], generator: Generator[Any, Any, Any]) -> G
 @coroutine
 def _awaited_in(mode: type[_GradMode], awaitable: Any) -> Generator[Any, Any, Any]:
     return (yield from _resumed_in(mode, awaitable.__await__()))
+
+
+def in_grad_mode(enabled: bool, function: Callable[..., T], *arguments: Any) -> T:
+    """As a call within `enable_grad` or `no_grad`, at a fraction of the block's cost."""
+    previous = THREAD.recorder.grad_enabled
+    try:
+        set_grad_enabled(enabled)
+        result = function(*arguments)
+        set_grad_enabled(previous)
+    except BaseException:
+        # Ctrl-C is raised as a call begins, so in a `finally` it could skip this one.
+        set_grad_enabled(previous)
+        raise
+    return result
 
 
 class no_grad(_GradMode):

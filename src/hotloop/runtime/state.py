@@ -44,7 +44,7 @@ def forget_view_reads() -> None:
 
 def note_gradients(leaves: Iterable[Leaf]) -> None:
     """If the pending gradients of these leaves are lost, the leaves go back to having none."""
-    THREAD.trace.graded_leaves += leaves
+    THREAD.recorder.trace.graded_leaves += leaves
 
 
 def hooks_of(value: Value) -> list[Hook]:

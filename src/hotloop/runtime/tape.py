@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from hotloop.caches import MOST_DERIVATIONS, remember
 from hotloop.ir import movement
 from hotloop.ir.differentiation import alias, detach
 from hotloop.runtime.forms import TENSOR
@@ -74,6 +75,7 @@ class SavedValues:
         self._leaves = set(recorded.boundaries) if roots else set()
         self.instructions: list[Instruction] = []
         self.derivations: dict[tuple[Any, ...], Any] = {}
+        self._releases: dict[tuple[frozenset[int], ...], tuple[frozenset[int], list[int]]] = {}
         # Paths through used-up instructions keep their edges, so that following one raises and is never skipped.
         reached, connected = set(roots), set(roots)
         for instruction in reversed(recorded.instructions if reached else ()):
@@ -112,8 +114,14 @@ class SavedValues:
         reads = [register for instruction in instructions for register in _backward_reads(instruction)]
         return replays(self.recorded, reads, self.is_replayed)
 
-    def saved_for(self, instructions: Iterable[Instruction]) -> set[int]:
-        return self._behind(instructions)[1]
+    def release(self, parts: tuple[frozenset[int], ...]) -> tuple[frozenset[int], list[int]]:
+        """Given sets of used-up instructions: all of them, and the saved registers that the others don't need."""
+        if (found := self._releases.get(parts)) is None:
+            released = frozenset[int]().union(*parts)
+            _, needed = self._behind([x for x in self.instructions if x.first not in released])
+            freed = [register for register in self.saved if register not in needed]
+            found = remember(self._releases, parts, (released, freed), MOST_DERIVATIONS)
+        return found
 
 
 class Segment(TapeNode):
@@ -141,3 +149,10 @@ class Segment(TapeNode):
             value = entries[register]
             if value is not None and isinstance(value.origin, tuple) and value.trace is trace:
                 self.early_origins[register] = value.origin
+
+    def release(self, parts: Sequence[frozenset[int]]) -> None:
+        """A backward pass has used up these sets of instructions."""
+        self.released, freed = self.saved_values.release((self.released, *parts))
+        entries = self.entries
+        for register in freed:
+            entries[register] = entries[register].type

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from bisect import bisect
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property, partial
-from itertools import filterfalse
+from itertools import compress, filterfalse
+from operator import attrgetter
 from typing import Any, NamedTuple
 
+from hotloop.caches import remember
 from hotloop.ir.program import Builder
 from hotloop.runtime.forms import NUMBER, SIZES, TENSOR, Form
 
@@ -16,6 +19,7 @@ MOST_COLD_INSTRUCTIONS = 1 << 14
 """It is cut back each time it has grown by this much. Most programs that make many traces never repeat one."""
 
 _FORGOTTEN_PER_KEPT = 8
+_FIRST = attrgetter("first")
 
 
 class Instruction(NamedTuple):
@@ -84,6 +88,9 @@ class Recorded:
         self.last_visit = 0
         self.has_been_derived = False
         self.derivations: dict[tuple[Any, ...], Any] = {}
+        self._flowing: dict[tuple[int, int], tuple[int, ...]] = {}
+        self.leading: tuple[tuple[int, ...], set[int] | None] | None = None
+        """The latest registers that gradients were wanted for, and those from which one would flow to them."""
         self.sources: dict[int, list[int]] = {}
         self.bodies: dict[Any, Any] = {}
         self.ending: Any = None
@@ -152,6 +159,19 @@ class Recorded:
     @cached_property
     def recomputed(self) -> frozenset[int]:
         return frozenset([register for x in self.instructions if x.form.is_recomputed for register in x.results])
+
+    def between(self, floor: int, ceiling: int) -> list[Instruction]:
+        """The instructions whose first register is above the floor, and not above the ceiling."""
+        start, stop = [bisect(self.instructions, register, key=_FIRST) for register in (floor, ceiling)]
+        return self.instructions[start:stop]
+
+    def flowing_between(self, floor: int, ceiling: int) -> tuple[int, ...]:
+        """The registers whose cotangents the backward pass of those instructions takes or adds to."""
+        if (found := self._flowing.get((floor, ceiling))) is None:
+            tracked = [x for x in self.between(floor, ceiling) if x.form.is_tracked]
+            listed = [r for x in tracked for r in (*compress(x.operands, x.form.tracked), *x.results)]
+            found = remember(self._flowing, (floor, ceiling), tuple(dict.fromkeys(listed)))
+        return found
 
     def is_tracked(self, register: int) -> bool:
         """Whether the register's history goes on inside this trace."""

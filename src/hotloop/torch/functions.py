@@ -10,6 +10,7 @@ import torch
 import hotloop as hl
 from hotloop.arrays.conversion import value_of
 from hotloop.arrays.writing import write
+from hotloop.autograd.function import gives_one_for_each
 from hotloop.torch import internals
 from hotloop.torch.crossing import copied_out, handle_of, is_supported
 from hotloop.torch.dispatch import on_metadata
@@ -45,33 +46,71 @@ class Context(torch.autograd.function.FunctionCtx):  # type: ignore[misc]
         return hl.return_types.HookHandle(self._hooks, hook)
 
 
+def _listed(output: Any) -> tuple[Any, ...]:
+    return output if isinstance(output, tuple) else (output,)
+
+
 def _is_held(x: Any) -> bool:
     return isinstance(x, Tensor) or (isinstance(x, torch.Tensor) and is_supported(x))
 
 
+class _Call:
+    """One `apply`. `positions` are those of the arguments that are tensors, and `output` is what `forward` gave."""
+
+    __slots__ = ("arguments", "context", "keywords", "output", "positions")
+
+    def __init__(self, function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        self.arguments, self.keywords, self.context, self.positions = arguments, keywords, Context(function), []
+        needs = []
+        for n, x in enumerate(arguments):
+            needs.append(isinstance(x, torch.Tensor) and x.requires_grad)
+            if _is_held(x):
+                self.positions.append(n)
+            elif needs[-1]:
+                raise NotImplementedError(
+                    f"hotloop.torch: {function.__name__} cannot give a gradient to a sparse or quantized tensor"
+                )
+        self.context.needs_input_grad = tuple(needs)
+
+    def run(self) -> None:
+        function = self.context._function
+        if internals.defines_setup_context(function):
+            self.output = function.forward(*self.arguments, **self.keywords)
+            function.setup_context(self.context, self.arguments, self.output)
+        else:
+            self.output = function.forward(self.context, *self.arguments, **self.keywords)
+
+
 class _Bridge(hl.autograd.Function):
-    """Takes a function that runs `forward`, and a handle for each tensor among its arguments."""
+    """Takes a call, and a handle for each tensor among its arguments."""
 
     @staticmethod
-    def forward(bridge: Any, context: Context, run: Callable[[], list[Any]], positions: Any, *handles: Any) -> Any:
-        results = run()
+    def forward(bridge: Any, call: _Call, *handles: Any) -> Any:
+        in_hotloops_mode(call.run)
+        context = bridge.context = call.context
+        bridge.positions, bridge.unsupported = call.positions, {}
         # A plain tensor that is both saved and returned must have one handle.
-        known: dict[int, hl.Tensor] = dict(zip(positions.values(), handles))
+        known = dict(zip(map(id, map(call.arguments.__getitem__, call.positions)), handles))
 
         def handle(x: Any) -> Any:
-            return known.get(id(x)) if id(x) in known else known.setdefault(id(x), handle_of(x))
+            if id(x) not in known:
+                known[id(x)] = handle_of(x)
+            return known[id(x)]
 
-        bridge.context, bridge.positions = context, list(positions)
-        bridge.unsupported = {n: x for n, x in enumerate(context.to_save) if not _is_held(x)}
-        bridge.save_for_backward(*[handle(x) if _is_held(x) else None for x in context.to_save])
+        saved = []
+        for n, x in enumerate(context.to_save):
+            saved.append(handle(x) if _is_held(x) else None)
+            if saved[-1] is None:
+                bridge.unsupported[n] = x
+        bridge.save_for_backward(*saved)
         bridge.mark_non_differentiable(*map(handle, context.non_differentiable))
         bridge.set_materialize_grads(context.materialize_grads)
         context.to_save = context.non_differentiable = ()
-        return tuple([handle(y) if _is_held(y) else y for y in results])
+        return tuple([handle(y) if _is_held(y) else y for y in _listed(call.output)])
 
     @staticmethod
     def backward(bridge: Any, *cotangents: Any) -> Any:
-        context, name = bridge.context, bridge.context.name()
+        context = bridge.context
         given = tuple([x if x is None else wrapped(x) for x in cotangents])
         for hook in list(context._prehooks):
             given = hook(given) or given
@@ -83,41 +122,24 @@ class _Bridge(hl.autograd.Function):
             found = (context._function.vjp if has_vjp else context._function.backward)(context, *given)
         finally:
             context._saved = ()
-        found = found if isinstance(found, tuple) else (found,)
-        count = len(context.needs_input_grad)
-        if len(found) < count or any(extra is not None for extra in found[count:]):
+        found, count = _listed(found), len(context.needs_input_grad)
+        if not gives_one_for_each(found, count):
             raise RuntimeError(
-                f"function {name} returned an incorrect number of gradients (expected {count}, got {len(found)})"
+                f"function {context.name()} returned an incorrect number of gradients "
+                f"(expected {count}, got {len(found)})"
             )
         gradients = tuple([found[n] if context.needs_input_grad[n] else None for n in bridge.positions])
         for hook in list(context._hooks):
             gradients = hook(gradients, given) or gradients
-        return None, None, None, *[x if x is None else handle_of(x if _is_held(x) else x.to_dense()) for x in gradients]
+        return None, *[x if x is None else handle_of(x if _is_held(x) else x.to_dense()) for x in gradients]
 
 
 def _apply_accelerated(function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    if any(isinstance(x, torch.Tensor) and x.requires_grad and not _is_held(x) for x in arguments):
-        raise NotImplementedError(
-            f"hotloop.torch: {function.__name__} cannot give a gradient to a sparse or quantized tensor"
-        )
-    context = Context(function)
-    context.needs_input_grad = tuple([isinstance(x, torch.Tensor) and x.requires_grad for x in arguments])
-    outputs: list[Any] = []
-
-    def run() -> list[Any]:
-        if internals.defines_setup_context(function):
-            output = in_hotloops_mode(function.forward, *arguments, **keywords)
-            in_hotloops_mode(function.setup_context, context, arguments, output)
-        else:
-            output = in_hotloops_mode(function.forward, context, *arguments, **keywords)
-        outputs.append(output)
-        return list(output) if isinstance(output, tuple) else [output]
-
-    positions = {n: id(x) for n, x in enumerate(arguments) if _is_held(x)}
-    handles = _Bridge.apply(context, run, positions, *[handle_of(arguments[n]) for n in positions])
-    output, dirty, context.dirty_tensors = outputs.pop(), set(map(id, context.dirty_tensors)), ()
-    results = []
-    for y, handle in zip(output if isinstance(output, tuple) else [output], handles, strict=True):
+    call = _Call(function, arguments, keywords)
+    handles = _Bridge.apply(call, *map(handle_of, map(arguments.__getitem__, call.positions)))
+    output, context = call.output, call.context
+    results, dirty, context.dirty_tensors = [], set(map(id, context.dirty_tensors)), ()
+    for y, handle in zip(_listed(output), handles, strict=True):
         if id(y) in dirty and handle.requires_grad:
             if not isinstance(y, Tensor):
                 raise NotImplementedError(
@@ -149,7 +171,7 @@ def _apply(function: Any, on_pytorch: Callable[..., Any], /, *arguments: Any, **
         return in_pytorchs_mode(_apply_accelerated, function, arguments, keywords)
     output = on_pytorch(*arguments, **keywords)
     # A function of plain tensors may still use accelerated ones, as a checkpoint does. Then only C++ has the history.
-    for y in output if isinstance(output, tuple) else [output]:
+    for y in _listed(output):
         if isinstance(y, Tensor) and on_metadata(torch.Tensor.requires_grad.__get__, y):
             rebind(y, handle_of(_Plain.apply(y)))
     return output
