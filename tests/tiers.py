@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 import hotloop as hl
-from hotloop.runtime import periods, tiering
+from hotloop.runtime import interpreter, periods, single_ops, tiering
 from hotloop.runtime.novelty import NOVELTY
 from hotloop.runtime.rolling import FRAGMENTS
 from hotloop.runtime.tiering import Tiers
@@ -32,6 +32,7 @@ def forget_traces():
     hl.sync()
     TREE.root.children.clear()
     FRAGMENTS.clear()
+    single_ops.ACCOUNTS.clear()
     NOVELTY.__init__()
 
 
@@ -48,6 +49,17 @@ def rolled():
         mock.patch.object(tiering, "LEAST_SAVING", 2),
         mock.patch.object(Tiers, "_prefers", lambda self, rolled: bool(rolled.cut.calls)),
         mock.patch.object(Tiers, "_should_unroll", lambda *arguments: False),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def op_by_op_natively():
+    """In the block, no trace is compiled, and each op that can have a plan of its own gets one at once."""
+    with (
+        mock.patch.object(Tiers, "run", lambda *arguments: False),
+        mock.patch.multiple(single_ops, _TRACES_TO_PLAN=0, COMPILING=0),
+        mock.patch.multiple(interpreter, _FUNCTIONS={}, saving_of_plan=lambda calls, elements: calls),
     ):
         yield
 

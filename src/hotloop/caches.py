@@ -20,7 +20,9 @@ MOST_KERNELS = 4096
 MOST_BINDINGS = 1024
 """For each trace, and for each plan of a fragment. Binding again is only arithmetic."""
 MOST_DERIVATIONS = 64
-"""For each trace, besides one for each register at which a pass pauses."""
+"""For each trace."""
+PASSES_WITH_PAUSES = 4
+"""A pass has one more derivation for each register at which it pauses. There is room for those of this many."""
 
 
 def remember(cache: Cache, key: object, entry: T, most: int = MOST_TYPES) -> T:

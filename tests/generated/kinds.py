@@ -5,12 +5,13 @@ import itertools
 import random
 
 from generated.failures import failing_program
+from generated.forcing import forced_program
 from generated.generator import mixed_program
 from generated.halves import half_program
 from generated.large import large_program
 from generated.loops import loop_program
 from generated.oracle import Unsuitable
-from generated.rolling import rolled_program
+from tiers import op_by_op_natively, rolled
 
 KINDS = {
     "mixed": (mixed_program, 190),
@@ -28,9 +29,13 @@ KINDS = {
 }
 """What makes each from a seed, and its share of the programs. The costly kinds get few."""
 KINDS |= {
-    f"rolled {kind}": (functools.partial(rolled_program, make), max(1, share // 10))
+    f"rolled {kind}": (functools.partial(forced_program, rolled, make), max(1, share // 10))
     for kind, (make, share) in KINDS.items()
     if "loops" not in kind
+}
+KINDS |= {
+    f"{kind}, op by op": (functools.partial(forced_program, op_by_op_natively, KINDS[kind][0]), KINDS[kind][1] // 10)
+    for kind in ("mixed", "resized", "threads", "halves", "failure")
 }
 
 

@@ -7,6 +7,7 @@ from generated.kinds import KINDS, check_seed
 
 COUNTS = {"mixed": 70, "resized": 15, "threads": 15, "halves": 40, "failure": 50, "failure on threads": 50}
 COUNTS |= {"loops": 20, "rolled loops": 20, "unrolled loops": 8, "rolled mixed": 15, "rolled failure": 10}
+COUNTS |= {"mixed, op by op": 8}
 LARGE_COUNT = 2
 
 

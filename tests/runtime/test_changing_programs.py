@@ -6,9 +6,12 @@ import numpy as np
 import pytest
 from counting import assert_steady, counted, run_python
 from models import Classifier, Recursive, Solver, Transformer, labels, normal, trainer
+from tiers import assert_close
 
 import hotloop as hl
-from hotloop import optim
+import hotloop.nn.functional as F
+from hotloop import nn, optim
+from hotloop.runtime import single_ops
 
 
 def test_after_twenty_steps_new_shapes_compile_nothing():
@@ -153,6 +156,50 @@ def test_large_traces_that_never_repeat_are_not_each_planned():
     with counted() as change:
         check(names)
     assert_steady(change)
+
+
+class Supernet(nn.Module):
+    """Takes one path through its layers, which the caller chooses."""
+
+    def __init__(self):
+        self.choices = nn.ModuleList(nn.Conv2d(8, 8, size, padding=size // 2) for size in (1, 3, 3, 5))
+
+    def forward(self, x, path):
+        for choice in path:
+            x = x + hl.tanh(F.instance_norm(self.choices[choice](x)))
+        return (x * x).mean()
+
+
+def forms_with_plans():
+    return sum(account.compilation is not None for account in single_ops.ACCOUNTS.values())
+
+
+def test_the_heavy_ops_of_traces_that_never_repeat_get_plans_of_their_own():
+    def gradients(mode, batch, path):
+        with hl.mode(mode):
+            return hl.autograd.grad(model(normal(batch, 8, 20, 20), path), [model.choices[path[0]].weight])[0].numpy()
+
+    def check(batch):
+        path = [1, *draw.choices(range(4), k=6)]
+        expected = gradients("eager", batch, path)
+        with counted() as change:
+            assert_close(gradients("auto", batch, path), expected, 1e-4)
+        return change
+
+    draw, model = random.Random(0), Supernet()
+    early, *_, late = changes = [check(draw.randint(3, 6)) for _ in range(50)]
+    assert sum(change.plans_built for change in changes[:5]) == early.native_calls == 0
+    assert late.native_calls >= 21
+    # One plan for each form serves every batch.
+    assert sum(change.plans_built for change in changes) == forms_with_plans() <= 12
+
+
+def test_the_ops_of_a_trace_that_repeats_get_no_plans_of_their_own():
+    step = trainer(Supernet())
+    with counted() as change:
+        for _ in range(10):
+            step(normal(5, 8, 20, 20), [0, 1, 2, 3] * 2)
+    assert (change.native_calls, forms_with_plans()) == (8, 0)
 
 
 def test_memory_is_flat_over_traces_that_never_repeat():

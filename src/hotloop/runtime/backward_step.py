@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from hotloop.caches import MOST_DERIVATIONS, remember
+from hotloop.caches import MOST_DERIVATIONS, PASSES_WITH_PAUSES, remember
 from hotloop.runtime.derivation import Derivation, Request
 from hotloop.runtime.events import call_site
 from hotloop.runtime.novelty import NOVELTY
@@ -32,7 +32,8 @@ def derivation_for(segment: Segment | None, pauses: int, *request: Any) -> Deriv
         trace.is_familiar |= not NOVELTY.is_usual or segment is not None or recorded.has_been_derived
         derivation.is_kept, recorded.has_been_derived = trace.is_familiar, True
         if derivation.is_kept:
-            remember(cache, key, derivation, MOST_DERIVATIONS + pauses)
+            recorded.most_pauses = max(recorded.most_pauses, pauses)
+            remember(cache, key, derivation, MOST_DERIVATIONS + PASSES_WITH_PAUSES * recorded.most_pauses)
     return derivation
 
 

@@ -17,6 +17,7 @@ PLANNING_PER_OP = 400
 COMPILING = 10_000
 """For each plan, however short: it has at least one kernel."""
 _REFERENCE_PER_OP, _REFERENCE_PER_OPERAND, _REFERENCE_PER_ELEMENT = 6, 2, 0.002
+_PER_NUMPY_CALL, _PER_TEMPORARY_ELEMENT, _PER_NATIVE_CALL = 1, 0.0005, 12
 _USUAL_OPERANDS = 3
 """Each further operand, as of a concatenation or an optimizer's update, is planned like an op of its own."""
 _OPS_PER_DERIVATIVE = 3
@@ -48,6 +49,11 @@ def _loops(instructions: Iterable[Instruction]) -> list[Instruction]:
 def planning_cost(instructions: Sequence[Instruction]) -> int:
     inner = sum(_ops_in_loop(x.form.op, x.form.attributes, None) for x in _loops(instructions))
     return COMPILING + PLANNING_PER_OP * (len(instructions) + _further_operands(instructions) + inner)
+
+
+def saving_of_plan(calls: int, temporary_elements: int) -> float:
+    """What one native call saves over an op's calls of NumPy, and the arrays between them. It is never negative."""
+    return max(0, _PER_NUMPY_CALL * calls + _PER_TEMPORARY_ELEMENT * temporary_elements - _PER_NATIVE_CALL)
 
 
 def elements_of(recorded: Recorded, entries: Sequence[Any]) -> int:

@@ -143,7 +143,8 @@ class Flush:
         recorded, ending, entries = self._recorded, self._ending, self._entries
         if self._mode != "eager" and ending.tiers.run(self._trace, self._mode, self._results, run):
             return
-        self._results += interpret(recorded, entries, ending.outputs, None, None if run is None else run.op_seconds)
+        seconds = None if run is None else run.op_seconds
+        self._results += interpret(recorded, entries, ending.outputs, None, seconds, self._mode != "eager")
         if run is not None:
             for form, *_ in recorded.instructions:
                 run.fallbacks.update(

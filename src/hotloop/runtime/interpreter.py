@@ -13,13 +13,12 @@ from hotloop.backends.interface import Buffer
 from hotloop.backends.reference.program import reference_function
 from hotloop.caches import Cache, remember
 from hotloop.runtime import devices
-from hotloop.runtime.compiled import Compilation
-from hotloop.runtime.forms import TENSOR, Form, plain_types
+from hotloop.runtime.costs import saving_of_plan
+from hotloop.runtime.forms import Form, plain_types
 from hotloop.runtime.ownership import is_private, own_buffer
-from hotloop.runtime.trace import THREAD
+from hotloop.runtime.single_ops import account_of, run_on_device
 from hotloop.runtime.tree import Instruction, Recorded
-from hotloop.runtime.values import HOST, Value, new_value
-from hotloop.runtime.widening import History
+from hotloop.runtime.values import HOST, Value
 
 _FUNCTIONS: Cache = {}
 
@@ -46,7 +45,11 @@ class Losses:
 def _function(key: tuple[Any, ...]) -> Any:
     form: Form = key[0]
     types = [example if found is None else found for found, example in zip(key[1:], form.operands)]
-    return remember(_FUNCTIONS, key, reference_function(form.op, form.attributes, plain_types(types)))
+    run = reference_function(form.op, form.attributes, plain_types(types))
+    # A plan would have to copy what these update.
+    is_in_place = run.overwrites or form.op.updates_operands
+    run.saving = 0 if is_in_place else saving_of_plan(run.calls, run.temporary_elements)
+    return remember(_FUNCTIONS, key, run)
 
 
 def _overwriting(run: Any, data: list[Any], operands: Sequence[int], dying: Sequence[int]) -> list[Any]:
@@ -58,26 +61,6 @@ def _overwriting(run: Any, data: list[Any], operands: Sequence[int], dying: Sequ
     for position, may_overwrite in zip(run.overwrites, is_free):
         given[position] = given[position] if may_overwrite else np.array(given[position], order="C")
     return run(given, range(len(given)))  # type: ignore[no-any-return]
-
-
-def _on_device(instruction: Instruction, entries: Sequence[Any], types: list[Any], data: list[Any]) -> list[Buffer]:
-    form, operands, first, _ = instruction
-    # Code that interrupts a plan must not share its table of addresses, which is on the device.
-    is_cached = not THREAD.recorder.is_interrupting
-    alone = form.alone if is_cached else None
-    if alone is None:
-        results = tuple(range(len(operands), len(operands) + len(form.results)))
-        recorded = Recorded.of([Instruction(form, tuple(range(len(operands))), len(operands), results)])
-        recorded.updated = {}
-        alone = Compilation(recorded, list(results), History())
-        form.alone = alone if is_cached else form.alone
-    # Of an operand that the op does not read, the tape may have kept only the type.
-    read = {operands[position]: data[operands[position]] for position in form.read_positions}
-    given = [new_value(types[r], read.get(r)) if x is TENSOR else entries[r] for r, x in zip(operands, form.roles)]
-    buffers: list[Buffer] = []
-    given += types[first : first + len(form.results)]
-    alone.binding(given, None, "it runs on a device").run(given, False, buffers, None)
-    return buffers
 
 
 def _without_losses(
@@ -105,8 +88,12 @@ def interpret(
     outputs: Sequence[int],
     losses: Losses | None = None,
     seconds: dict[int, float] | None = None,
+    may_plan: bool = False,
 ) -> list[Buffer]:
-    """Given `losses`, it goes on past an op that fails, and gives None for the outputs that are lost."""
+    """Given `losses`, it goes on past an op that fails, and gives None for the outputs that are lost.
+
+    With `may_plan`, an op on the host may run as a plan of its own.
+    """
     # Python numbers stand for themselves and have no type here, since their form fixes it.
     types: list[Any] = [entry if entry.__class__ is tuple else getattr(entry, "type", None) for entry in entries]
     data = [entry.data if entry.__class__ is Value else entry for entry in entries]
@@ -122,17 +109,22 @@ def interpret(
             form, operands, first, _ = instruction
             try:
                 if form.device is not HOST:
-                    data[first : first + len(form.results)] = _on_device(instruction, entries, types, data)
+                    data[first : first + len(form.results)] = run_on_device(instruction, entries, types, data)
                 else:
-                    launches += 1
                     key = [form]
                     for register in operands:
                         key.append(types[register])
                     run = _FUNCTIONS.get(tuple(key)) or _function(tuple(key))
-                    if run.overwrites:
-                        data[first : first + len(form.results)] = _overwriting(run, data, operands, dying)
-                    else:
-                        data[first : first + len(form.results)] = run(data, operands)
+                    results = None
+                    if run.saving and may_plan:
+                        account = account_of(form)
+                        if (results := account.run(instruction, entries, types, data)) is None:
+                            account.charge(recorded, instruction, types, run.saving)
+                    if results is None:
+                        launches += 1
+                        results = _overwriting(run, data, operands, dying) if run.overwrites else run(data, operands)
+                    # Only `data` may hold a result, or the next op could not update it in place.
+                    data[first : first + len(form.results)], results = results, None
                 if form.hands_over:
                     data[first] = devices.moved(data[first], form.device, types[first])
             except Exception as error:

@@ -21,7 +21,7 @@ def _candidates(recorded: Recorded, entries: Sequence[Any]) -> Iterable[int]:
 
     The pieces that run ahead have none, or each would add a trace's worth of packed weights.
     """
-    if recorded.runs_ahead:
+    if recorded.runs_ahead or not recorded.prepares_inputs:
         return ()
     large = [
         r for r in recorded.arguments[TENSOR] if entries[r].type.nbytes >= _LEAST_BYTES and entries[r].data is not None

@@ -86,7 +86,7 @@ class Recorded:
         """The results that an update hands back to its operands, with those operands."""
         self.visits = 0
         self.last_visit = 0
-        self.has_been_derived = False
+        self.has_been_derived, self.most_pauses = False, 0
         self.derivations: dict[tuple[Any, ...], Any] = {}
         self._flowing: dict[tuple[int, int], tuple[int, ...]] = {}
         self.leading: tuple[tuple[int, ...], set[int] | None] | None = None
@@ -99,6 +99,9 @@ class Recorded:
         self.is_decoding: bool | None = None
         """As judged at the first sizes, so that a growing cache of keys does not move the cuts."""
         self.runs_ahead = False
+        """Nothing waits for its results."""
+        self.prepares_inputs = True
+        """False where the values of its inputs are made for one run, and so could not keep a packed copy."""
 
     @staticmethod
     def of(instructions: Sequence[Instruction]) -> Recorded:

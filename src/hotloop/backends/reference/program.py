@@ -25,6 +25,7 @@ from hotloop.ir.updates import slices_to_copy
 from hotloop.ir.windows import windows
 
 _SMALL_PRODUCT = 1 << 14
+_FREE_OPS = (RESULT, movement.slice_, movement.reshape, movement.permute_dims)
 
 
 def _windows(x: Any, shape: tuple[int, ...], axis: int, stride: int, dilation: int) -> Any:
@@ -103,6 +104,23 @@ def _iota(type: Type) -> Any:
     return np.arange(hint(type.size), dtype=type.dtype.numpy).reshape(hints(type.shape))
 
 
+def _overhead(nodes: Sequence[Node], results: Sequence[Node]) -> tuple[int, int]:
+    """How many calls compute something, and the elements of the arrays that only pass between or within them."""
+    calls = elements = 0
+    for node in nodes:
+        if node.op is repeat:
+            turn: Turn = node.attributes[0]
+            each = _overhead([x for x in live_nodes(turn.results, turn.arguments) if x not in turn.arguments], ())
+            calls, elements = (total + hint(node.sizes[0]) * x for total, x in zip((calls, elements), each))
+        elif node.operands and node.op not in _FREE_OPS:
+            calls += 1
+            elements += hint(node.type.size) * (node not in results)
+            # A product packs its operands, and a blockwise kernel copies them.
+            if node.op is matrix_product or node.op in BLOCKWISE_KERNELS:
+                elements += sum(hint(x.type.size) for x in (node, *node.operands))
+    return calls, elements
+
+
 @functools.lru_cache(4096)
 def _compiled(source: str) -> Any:
     return compile(source, "<reference op>", "exec")
@@ -137,6 +155,7 @@ def _function(parameters: str, first_lines: list[str], given: Sequence[Node], ro
     lines.append(f"return [{', '.join(names[node] for node in results)}]")
     exec(_compiled(f"def run({parameters}):\n    " + "\n    ".join(lines)), namespace)
     run = namespace.pop("run")
+    run.calls, run.temporary_elements = _overhead(nodes, results)
     run.overwrites = [x.operands[0].attributes[0] for x in in_place if x.operands[0].op is PARAMETER]
     return run
 
@@ -166,7 +185,8 @@ def _loop(node: Node) -> Callable[..., dict[int, Any]]:
 def reference_function(op: Op, attributes: Attributes, types: Sequence[Type | Shape]) -> Any:
     """Takes a list of registers and the positions of the op's operands in it. Only those it needs are read.
 
-    Its attribute `overwrites` lists the operands that it updates in place.
+    Its attribute `overwrites` lists the operands that it updates in place, and `calls` and `temporary_elements` measure
+    the work that a fused kernel would not do.
     """
     graph = Graph(keeps=goes_by_blocks)
     operands = [graph.parameter(position, x) if isinstance(x, Type) else x for position, x in enumerate(types)]
