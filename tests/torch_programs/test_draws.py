@@ -25,6 +25,7 @@ DRAWS = {
     "poisson": lambda x: torch.poisson(x * 3),
     "normal": lambda x: torch.normal(2.0, x * 3),
     "multinomial": lambda x: torch.multinomial(x[:4] * WEIGHTS, COUNT, replacement=True),
+    "multinomial of one each": lambda x: (x[:, None] * WEIGHTS).multinomial(1, replacement=True)[:, 0],
     "multinomial without replacement": lambda x: (x[:, None] * WEIGHTS).multinomial(2)[:, 1],
 }
 

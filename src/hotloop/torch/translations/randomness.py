@@ -132,7 +132,11 @@ def _multinomial(input: hl.Tensor, num_samples: int, replacement: bool = False, 
         if replacement:
             totals = hl.cumsum(weights, -1)
             shares = hl.random.uniform((*input.shape[:-1], num_samples), dtype=hl.float64, device=input.device)
-            return insertion_points(totals / totals[..., -1:], shares, right=True)
+            bounds = totals / totals[..., -1:]
+            if num_samples == 1:
+                # Counting is two ops, where bisection is a dozen for each bit of the length.
+                return hl.sum(bounds <= shares, axis=-1, keepdims=True)
+            return insertion_points(bounds, shares, right=True)
         # A race: each waits for an exponential time, which is shorter the greater its weight.
         times = hl.random.exponential(input.shape, dtype=hl.float64, device=input.device) / weights
     return hl.topk(times, num_samples, largest=False)[1]
