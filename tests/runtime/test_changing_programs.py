@@ -1,5 +1,6 @@
 """Programs whose sizes, numbers, branches and loop counts change stay compiled."""
 
+import itertools
 import random
 
 import numpy as np
@@ -11,7 +12,7 @@ from tiers import assert_close
 import hotloop as hl
 import hotloop.nn.functional as F
 from hotloop import nn, optim
-from hotloop.runtime import single_ops
+from hotloop.runtime import novelty, single_ops
 
 
 def test_after_twenty_steps_new_shapes_compile_nothing():
@@ -200,6 +201,53 @@ def test_the_ops_of_a_trace_that_repeats_get_no_plans_of_their_own():
         for _ in range(10):
             step(normal(5, 8, 20, 20), [0, 1, 2, 3] * 2)
     assert (change.native_calls, forms_with_plans()) == (8, 0)
+
+
+class Shuffled(nn.Module):
+    """Every order of its layers is the same trace, but gives the optimizer its gradients in other registers."""
+
+    def __init__(self):
+        self.layers = nn.ModuleList(nn.Linear(8, 8) for _ in range(4))
+
+    def forward(self, x, order):
+        for position, activation in zip(order, (hl.tanh, hl.sin, F.gelu, hl.sigmoid)):
+            x = activation(self.layers[position](x))
+        return (x * x).mean()
+
+
+def test_a_trace_that_ever_new_steps_follow_is_compiled_apart_from_them():
+    def losses(mode):
+        hl.random.seed(0)
+        step = trainer(Shuffled())
+        with hl.mode(mode), counted() as change:
+            return [step(normal(5, 8), order) for order in itertools.permutations(range(4))], change
+
+    (expected, _), (found, change) = losses("eager"), losses("auto")
+    np.testing.assert_allclose(found, expected, rtol=1e-5)
+    # Three whole steps, and then the trace and the update.
+    assert change.plans_built == 5
+    assert all(run.plans for run in change.runs[-20:])
+
+
+def test_many_traces_that_each_repeat_a_little_share_one_allowance(monkeypatch):
+    def run(names):
+        y = x
+        for name in names:
+            y = getattr(hl, name)(y)
+        y.sum().item()
+
+    monkeypatch.setattr(novelty, "_FULL_PURSE", 100_000)
+    x, paths = normal(5), list(itertools.product(["abs", "negative"], repeat=6))
+    with counted() as change:
+        for names in paths * 4:
+            run(names)
+    assert 5 <= change.plans_built <= 10
+    # One that goes on repeating still gets its plan.
+    for _ in range(200):
+        run(paths[-1])
+    with counted() as change:
+        run(paths[-1])
+    assert_steady(change)
 
 
 def test_memory_is_flat_over_traces_that_never_repeat():

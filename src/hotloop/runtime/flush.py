@@ -11,7 +11,7 @@ from hotloop.runtime.evaluation import Flush
 from hotloop.runtime.excerpts import Excerpt, held_registers, pending_part
 from hotloop.runtime.failures import failure_of, raise_if_lost, report_unread_failure
 from hotloop.runtime.reentry import interrupting, is_called_by_interruption
-from hotloop.runtime.tiering import HAS_REPEATED, SIGHTINGS_TO_COMPILE, account_of
+from hotloop.runtime.tiering import HAS_REPEATED, MOST_KINDS_OF_STEP, SIGHTINGS_TO_COMPILE, account_of
 from hotloop.runtime.trace import THREAD, Recorder, Trace
 from hotloop.runtime.tree import TREE
 from hotloop.runtime.values import Draw, Value, new_value
@@ -100,7 +100,7 @@ def finish_step() -> None:
 
 
 def flush_if_cold() -> None:
-    """End a trace that has not repeated, so that what follows it can still be compiled on its own."""
+    """End a trace that has not repeated, or that ever new steps follow, so that the two are compiled apart."""
     if THREAD.recorder.trace.computed_early:
         join_histories()
     trace = THREAD.recorder.trace
@@ -109,7 +109,12 @@ def flush_if_cold() -> None:
         recorded = TREE.recorded(node)
         has_repeated = recorded.visits + 1 >= SIGHTINGS_TO_COMPILE
         account = account_of(recorded)
-        if account.plans and account.cost > account.credit:
+        if len(account.step_reasons) >= MOST_KINDS_OF_STEP:
+            flush_ahead()
+            return
+        if account.step_reasons:
+            trace.reason_to_plan_step = account.step_reasons[-1]
+        elif account.plans and not account.can_pay():
             trace.reason_to_plan_step = None  # Planning it again, with the step, would not be repaid.
         elif has_repeated and account.is_linked:
             trace.reason_to_plan_step = HAS_REPEATED
@@ -118,6 +123,8 @@ def flush_if_cold() -> None:
         if trace.reason_to_plan_step is None:
             trace.is_cold = True
             flush()
+        else:
+            trace.account_before_step = account
 
 
 def flush_if_fallible() -> None:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections import deque
 
-from hotloop.runtime.tree import Recorded
+from hotloop.runtime.tree import TREE, Recorded
 
 _FREE_MISSES, _MOST_DOUBLINGS = 8, 6
+_FULL_PURSE, _REFILL_PER_FLUSH = 3_000_000, 100
+"""In microseconds of planning."""
 
 
 class Novelty:
@@ -16,6 +18,14 @@ class Novelty:
         self.misses = self._skipped = 0
         self.planned: deque[Recorded] = deque(maxlen=_FREE_MISSES)
         """The latest traces that plans were made for."""
+        self._left, self._spent_at = float(_FULL_PURSE), 0
+
+    def purse(self) -> float:
+        """How much planning all traces together may do before they have earned it."""
+        return min(_FULL_PURSE, self._left + _REFILL_PER_FLUSH * (TREE.clock - self._spent_at))
+
+    def spend(self, cost: float) -> None:
+        self._left, self._spent_at = max(0, self.purse() - cost), TREE.clock
 
     @property
     def wastes_plans(self) -> bool:

@@ -1,7 +1,8 @@
 """Chooses how each run of a trace is made: op by op, as calls of fragments, or as one plan.
 
 Planning is repaid by the runs that follow, and the only guide to those is the runs so far. So code gets a plan once the
-reference tier has cost it as much as planning would. A short wait is not worth avoiding, hence the allowance.
+reference tier has cost it as much as planning would. A short wait is not worth avoiding, hence each trace's
+allowance. Many short waits are, so the allowances come out of one purse.
 """
 
 from __future__ import annotations
@@ -25,6 +26,8 @@ from hotloop.runtime.tree import Recorded
 from hotloop.runtime.widening import History, SizeKey
 
 SIGHTINGS_TO_COMPILE = 3
+MOST_KINDS_OF_STEP = 3
+"""After one trace. Where it trains other parameters each time, as a choice among equal layers does, there is no end."""
 LARGE_TRACE_ELEMENTS = 1 << 22
 """A trace with this many results is compiled at once, unless the last few plans have each run only once."""
 _LONG_TRACE, _ELEMENTS_PER_PLANNED_OP = 1024, 1 << 18
@@ -58,27 +61,36 @@ def _reason_to_plan_at_once(recorded: Recorded, entries: list[Any], cost: float)
 class Account:
     """What one trace has cost on the reference tier, and in planning."""
 
-    __slots__ = ("cost", "credit", "is_linked", "plans")
+    __slots__ = ("allowance", "cost", "credit", "is_linked", "plans", "step_reasons")
 
     def __init__(self, recorded: Recorded) -> None:
-        self.cost, self.credit, self.plans = planning_cost(recorded.instructions), float(_ALLOWANCE), 0
+        self.cost, self.plans = planning_cost(recorded.instructions), 0
+        self.credit, self.allowance = 0.0, float(_ALLOWANCE)
         self.is_linked = False
         """It has run as calls of fragments, which have plans already."""
+        self.step_reasons: list[str] = []
+        """One for each longer trace that has been planned, in which an optimizer's step follows this one."""
+
+    def can_pay(self) -> bool:
+        return self.credit + min(self.allowance, NOVELTY.purse()) >= self.cost
 
     def reason_to_plan(
         self, recorded: Recorded, entries: list[Any], has_repeated: bool, charges: bool = True
     ) -> str | None:
         """If there is none, `charges` counts this run as one on the reference tier."""
-        if has_repeated and self.credit >= self.cost:
+        if has_repeated and self.can_pay():
             return HAS_REPEATED
         reason, reference = _reason_to_plan_at_once(recorded, entries, self.cost)
         if reason is None and charges:
             self.credit += reference
         return reason
 
-    def charge_plan(self) -> None:
-        self.credit -= min(self.cost, max(0, self.credit))
-        self.plans += 1
+    def charge_plan(self, reason: str) -> None:
+        earned = min(self.cost, self.credit)
+        allowed = min(self.cost - earned, self.allowance)
+        self.credit, self.allowance, self.plans = self.credit - earned, self.allowance - allowed, self.plans + 1
+        if reason == HAS_REPEATED:
+            NOVELTY.spend(allowed)
 
 
 def account_of(recorded: Recorded) -> Account:
@@ -161,7 +173,9 @@ class Tiers:
             has_repeated = bool(inherited) or recorded.visits >= SIGHTINGS_TO_COMPILE
             reason = account.reason_to_plan(recorded, trace.entries, has_repeated)
         if reason is not None:
-            account.charge_plan()
+            if trace.account_before_step is not None and not account.plans:
+                trace.account_before_step.step_reasons.append(reason)
+            account.charge_plan(reason)
         return reason
 
     def _linker(self) -> Linker | None:

@@ -17,6 +17,7 @@ from hotloop.runtime.values import Hook, Leaf, Value
 if TYPE_CHECKING:
     from hotloop.runtime.evaluation import Flush
     from hotloop.runtime.failures import Failure
+    from hotloop.runtime.tiering import Account
 
 MODES = ("auto", "eager", "compile")
 
@@ -87,7 +88,7 @@ class Trace:
         *("entries", "failures", "hooks", "inputs", "node", "recorder", "sites", "view_cache", "view_reads"),
         *("backward_passes", "budget", "input_bytes", "is_overfull", "limit", "loop_site", "most_input_bytes"),
         *("is_repeatable", "is_replayed", "reason_to_plan_step", "state_changes", "updates", "writes"),
-        *("computed_early", "graded_leaves", "is_mostly_computed", "tasks"),
+        *("account_before_step", "computed_early", "graded_leaves", "is_mostly_computed", "tasks"),
         *("drawn", "is_cold", "is_familiar", "is_in_tree", "is_piece", "is_readable", "runs_ahead"),
     )
 
@@ -104,6 +105,7 @@ class Trace:
         self.loop_site: object = None
         self.reason_to_plan_step: str | None = None
         """Why the part before an optimizer's step deserves a plan, if it does."""
+        self.account_before_step: Account | None = None
         self.is_overfull = self.is_replayed = False
         """A replayed trace is the body of a function under `jit` or `scan`, and is never ended."""
         self.is_familiar = False

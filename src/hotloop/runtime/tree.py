@@ -190,7 +190,8 @@ class Recorded:
 class Tree:
     def __init__(self) -> None:
         self.root = TreeNode(None, (), ())
-        self.size = self._settled_size = self._clock = self._forgotten = 0
+        self.size = self._settled_size = self.clock = self._forgotten = 0
+        """The clock counts the traces that have ended."""
         self._forgotten_next = self.root
         self._visited: list[TreeNode] = []
 
@@ -211,7 +212,7 @@ class Tree:
         if not recorded.visits and is_in_tree:
             self._visited.append(node)
         recorded.visits += 1
-        self._clock = recorded.last_visit = self._clock + 1
+        self.clock = recorded.last_visit = self.clock + 1
         if self.size > self._settled_size + MOST_COLD_INSTRUCTIONS:
             # Other threads and signal handlers now find nothing to evict.
             self._settled_size = self.size
