@@ -82,6 +82,18 @@ def test_a_function_that_returns_its_input_leaves_that_alone(tier):
     assert x.grad.tolist() == [-2, -2]
 
 
+def test_one_flush_serves_all_the_views_that_a_function_is_given():
+    class Total(Function):
+        forward = staticmethod(lambda context, *rows: sum(rows))
+        backward = staticmethod(lambda context, gradient: (gradient,) * 20)
+
+    x = normal(20, 3).requires_grad_()
+    with counted() as change:
+        Total.apply(*(x * 2)).sum().backward()
+    np.testing.assert_array_equal(x.grad, np.full((20, 3), 2))
+    assert change.flushes == 3
+
+
 def test_too_few_gradients_are_refused():
     class Forgetful(Function):
         forward = staticmethod(lambda ctx, x, y: x * y)

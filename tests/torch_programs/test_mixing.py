@@ -490,6 +490,39 @@ def custom_gradients(fast):
     return hidden, x.grad, y.grad, torch.autograd.grad(slope.sum(), x)
 
 
+class ExpInPlace(Exp):
+    @staticmethod
+    def forward(x):
+        return x.exp_()
+
+    @staticmethod
+    def setup_context(context, inputs, output):
+        context.mark_dirty(output)
+        context.save_for_backward(output)
+
+
+@program
+def the_second_derivative_through_a_saved_tensor_that_a_function_wrote(fast):
+    x = fast(leaf(4))
+    (slope,) = torch.autograd.grad(ExpInPlace.apply(x * 2).sum(), x, create_graph=True)
+    return slope, torch.autograd.grad(slope.sum(), x)
+
+
+@program
+def gradients_asked_for_tensors_whose_hooks_change_them(fast):
+    """`grad` gives what a hook is given if the pass goes on from there, and otherwise what the hook leaves."""
+    found = []
+    for make in (lambda a: a * 3, lambda a: a.T, Exp.apply):
+        x = fast(leaf(2, 2))
+        hooked = make(a := x * 2)
+        hooked.register_hook(lambda gradient: gradient * 10)
+        loss = (hooked.sin() + hooked).sum()
+        found += [torch.autograd.grad(loss, [*others, hooked], retain_graph=True) for others in ([], [a], [x])]
+        loss.backward(inputs=[x, hooked])
+        found += [x.grad, hooked.grad]
+    return found
+
+
 @program
 def complex_values_in_a_custom_function_and_a_fallback(fast):
     x = fast(leaf(2, 2))

@@ -108,6 +108,7 @@ def differentiate(
     targets: set[Target] | None,
     retain_graph: bool | None,
     create_graph: bool,
+    captures_early: bool = False,
 ) -> dict[Any, Value]:
     roots, seeds = [], []
     for output, cotangent in zip(outputs, cotangents):
@@ -115,8 +116,8 @@ def differentiate(
         seeds.append(_seed(roots[-1], cotangent))
     tracks, retains = bool(create_graph), bool(create_graph if retain_graph is None else retain_graph)
     if targets is None or not Lookup.any_made:
-        return backward(roots, seeds, targets, tracks, retains)
-    gradients = backward(roots, seeds, WithLookups(targets), tracks, retains)
+        return backward(roots, seeds, targets, tracks, retains, captures_early)
+    gradients = backward(roots, seeds, WithLookups(targets), tracks, retains, captures_early)
     for table, arrivals in pop_arrivals(gradients).items():
         _make_dense(gradients, table, arrivals, tracks)
     return gradients

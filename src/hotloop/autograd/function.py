@@ -19,7 +19,7 @@ from hotloop.runtime.flush import READ_IN_JIT
 from hotloop.runtime.grad_mode import in_grad_mode
 from hotloop.runtime.state import is_grad_enabled, is_replayed
 from hotloop.runtime.tape import PythonNode
-from hotloop.runtime.values import Origin, Value, ValueType
+from hotloop.runtime.values import Value, ValueType
 
 
 class FunctionContext:
@@ -145,24 +145,20 @@ class Function:
             bound = inspect.signature(cls.forward).bind(*arguments)
             bound.apply_defaults()
             arguments = bound.args
-        edges: list[Origin | None] = []
-        input_types: list[ValueType | None] = []
+        tracked: list[Value | None] = []
         are_tensors, tracks = [], is_grad_enabled()
         for x in arguments:
             are_tensors.append(is_tensor := isinstance(x, Tensor))
-            if is_tensor and tracks and x.requires_grad:
-                if is_replayed():
-                    raise RuntimeError(READ_IN_JIT)
-                edges.append(origin_of(value := value_of(x)))
-                input_types.append(value.type)
-                continue
+            tracked.append(value_of(x) if is_tensor and tracks and x.requires_grad else None)
             if isinstance(x, (list, tuple, dict)) and any(map(would_cut_gradient, flatten(x)[0])):
                 raise TypeError(
                     f"{cls.__name__}.apply: a tensor inside a list, tuple or dict gets no gradient; "
                     "pass it as an argument of its own, or detach it"
                 )
-            edges.append(None)
-            input_types.append(None)
+        if any(tracked) and is_replayed():
+            raise RuntimeError(READ_IN_JIT)
+        # Every view has been read by now, so one flush serves all the arguments.
+        edges = [origin_of(value) if value else None for value in tracked]
         context = FunctionContext(tuple(map(bool, edges)), are_tensors)
         output = in_grad_mode(False, cls._forward, context, arguments)
         results = list(output) if isinstance(output, tuple) else [output]
@@ -174,6 +170,7 @@ class Function:
             isinstance(y, Tensor) and y.dtype.is_inexact for y in flatten(output)[0]
         ):
             raise TypeError(f"{cls.__name__}.forward: no gradient flows from a {type(output).__name__}; return a tuple")
+        input_types = [x.type if x else None for x in tracked]
         result_types: list[ValueType | None] = []
         node = PythonNode(edges, functools.partial(cls._pull_back, context, input_types, result_types))
         return _packed(context._attach(node, arguments, results, result_types), output)

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from hotloop.ir.differentiation import ones_like
 from hotloop.ir.elementwise import add
 from hotloop.runtime.backward_step import derivation_for, record_derivation
-from hotloop.runtime.derivation import depending_on
+from hotloop.runtime.derivation import depending_on, leading_to
 from hotloop.runtime.flush import compute, flush_ahead, join_histories
 from hotloop.runtime.grad_mode import in_grad_mode
 from hotloop.runtime.history import is_inside, older_nodes, places_of
@@ -19,7 +19,7 @@ from hotloop.runtime.recorder import record_binary, record_unary
 from hotloop.runtime.reentry import interrupting
 from hotloop.runtime.tape import PythonNode, Segment, TapeNode
 from hotloop.runtime.trace import THREAD, Trace
-from hotloop.runtime.tree import TREE
+from hotloop.runtime.tree import TREE, Recorded
 from hotloop.runtime.values import Hook, Leaf, Origin, Value
 from hotloop.runtime.view_reads import VIEW_HOOKS, Read, reads_of
 
@@ -32,11 +32,23 @@ Target: TypeAlias = Value | Leaf | object
 """What a gradient is asked for: a value, a leaf, or the marker of a view."""
 
 
+def _recorded(node: Trace | Segment) -> Recorded:
+    return node.saved_values.recorded if isinstance(node, Segment) else TREE.recorded(node.node)
+
+
+def _goes_on_from(node: Trace | Segment, register: int, wanted: tuple[int, ...]) -> bool:
+    """Whether the op that made the register has an operand that leads to a wanted one."""
+    recorded = _recorded(node)
+    form, operands, _, _ = recorded.producers[register]
+    active = leading_to(recorded, wanted)
+    return active is None or not active.isdisjoint(itertools.compress(operands, form.tracked))
+
+
 class _Pass:
     """With no targets, every leaf is one."""
 
-    def __init__(self, targets: Collection[Target] | None, tracks: bool, retains: bool) -> None:
-        self.targets, self.tracks, self.retains = targets, tracks, retains
+    def __init__(self, targets: Collection[Target] | None, tracks: bool, retains: bool, captures_early: bool) -> None:
+        self.targets, self.tracks, self.retains, self.captures_early = targets, tracks, retains, captures_early
         self.gradients: dict[Any, Value] = {}
         self.waiting: dict[TapeNode, dict[int, Value]] = {}
         self.queue: list[tuple[int, TapeNode]] = []
@@ -121,8 +133,7 @@ class _Pass:
         for floor in (*stops, 0):
             if ceiling:
                 # Taking all the cotangents along would make a pause in each turn of a loop cost the loop's length.
-                recorded = segment.saved_values.recorded if segment else TREE.recorded(THREAD.recorder.trace.node)
-                roots = tuple(filter(flowing.__contains__, recorded.flowing_between(floor, ceiling)))
+                roots = tuple(filter(flowing.__contains__, _recorded(node).flowing_between(floor, ceiling)))
                 given = list(map(flowing.pop, roots))
             seeds, seeded = [], []
             for value in given:
@@ -137,7 +148,7 @@ class _Pass:
                 segment.release(released)
                 released = []
             if ceiling := floor:
-                found += [(target, flowing[floor]) for target in self.pause(node, floor, flowing)]
+                found += self.pause(node, floor, flowing, wanted)
         for target, value in found:
             self.collect(self.gradients, target, value)
         for register, value in flowing.items():
@@ -147,8 +158,10 @@ class _Pass:
             else:
                 self.send(origin, value)
 
-    def pause(self, node: Trace | Segment, register: int, flowing: dict[int, Value]) -> list[Target]:
-        """Run the register's hooks on its cotangent, and give the targets that it is the gradient of."""
+    def pause(
+        self, node: Trace | Segment, register: int, flowing: dict[int, Value], wanted: tuple[int, ...]
+    ) -> list[tuple[Target, Value]]:
+        """Run the register's hooks on its cotangent, and give the targets that it stands for, with their gradient."""
         hooks = node.hooks.get(register, [])
         first, view_hooks = self.view_stops.get(node, {}).get(register, (None, []))
         if first is not None and view_hooks:
@@ -160,17 +173,22 @@ class _Pass:
                 self.send((first[0], first[1]), self.withheld.pop(first))
         if register not in flowing:
             return []
+        targets = self.inner.get(node, {}).get(register, [])
+        is_early = self.captures_early and targets and hooks and _goes_on_from(node, register, wanted)
+        early = flowing[register] if is_early else None
         for hook in list(hooks):
             flowing[register] = hook(flowing[register])
-        return self.inner.get(node, {}).get(register, [])
+        return [(target, early or flowing[register]) for target in targets]
 
     def through_python(self, node: PythonNode, cotangents: dict[int, Value]) -> None:
+        goes_on = any(map(self.leads_to_target, node.edges.values()))
         for result in cotangents:
+            early = cotangents[result] if self.captures_early and goes_on else None
             for hook in list(node.hooks.get(result, ())):
                 cotangents[result] = hook(cotangents[result])
             for target in self.inner.get(node, {}).get(result, ()):
-                self.collect(self.gradients, target, cotangents[result])
-        if any(map(self.leads_to_target, node.edges.values())):
+                self.collect(self.gradients, target, early or cotangents[result])
+        if goes_on:
             for position, value in node.backward(cotangents, self.retains).items():
                 self.send(node.edges[position], value)
 
@@ -244,11 +262,16 @@ def backward(
     targets: Collection[Target] | None,
     tracks: bool,
     retains: bool,
+    captures_early: bool = False,
 ) -> dict[Any, Value]:
-    """The gradient of each target that has one. `tracks` makes the gradients differentiable."""
+    """The gradient of each target that has one. `tracks` makes the gradients differentiable.
+
+    A target's gradient is what its hooks leave. With `captures_early`, it is what they are given wherever the pass goes
+    on from there to another target, as in `torch.autograd.grad`.
+    """
     if THREAD.recorder.is_busy:
-        return interrupting(backward, roots, seeds, targets, tracks, retains)
-    backward_pass = _Pass(targets, tracks, retains)
+        return interrupting(backward, roots, seeds, targets, tracks, retains, captures_early)
+    backward_pass = _Pass(targets, tracks, retains, captures_early)
     in_grad_mode(tracks, backward_pass.run, roots, seeds)
     trace = THREAD.recorder.trace
     # A second pass that uses up its graph, or many that don't, mean that the user's loop has come round with no read.

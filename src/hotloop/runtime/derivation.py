@@ -45,6 +45,15 @@ def depending_on(instructions: Sequence[Instruction], registers: Collection[int]
     return found
 
 
+def leading_to(recorded: Recorded, wanted: tuple[int, ...]) -> set[int] | None:
+    """As `depending_on`, or None in the usual case that all do. Each stretch of a pass that pauses asks again."""
+    leading = recorded.leading
+    if leading is None or leading[0] != wanted:
+        wants_all = set(wanted).issuperset(recorded.boundaries)
+        leading = recorded.leading = wanted, None if wants_all else depending_on(recorded.instructions, wanted)
+    return leading[1]
+
+
 def _helper(op: Op, attributes: Attributes, types: Sequence[OperandType], tracks: bool) -> Form:
     key = (op, attributes, tracks, *types)
     return _HELPER_FORMS.get(key) or remember(_HELPER_FORMS, key, derived_form(op, attributes, types, tracks))
@@ -162,18 +171,9 @@ class Derivation:
             ones = self._emit(_helper(ones_like, (), [example], False), (root,), (root,)) if seed is None else None
             self._send(root, example, (next(given), bool(seed)) if ones is None else (ones, False))
 
-    def _active(self) -> set[int] | None:
-        """The registers that lead to a wanted one. None in the usual case, that all do."""
-        recorded, wanted = self._recorded, self._request.wanted
-        leading = recorded.leading
-        if leading is None or leading[0] != wanted:
-            wants_all = set(wanted).issuperset(recorded.boundaries)
-            leading = recorded.leading = wanted, None if wants_all else depending_on(recorded.instructions, wanted)
-        return leading[1]
-
     def _derive(self) -> list[int]:
         request, flowing, slices = self._request, self._flowing, self._slices
-        active, released = self._active(), []
+        active, released = leading_to(self._recorded, request.wanted), []
         self._seed()
         for instruction in reversed(self._recorded.between(request.floor, max(request.roots, default=0))):
             form, operands, first, _ = instruction

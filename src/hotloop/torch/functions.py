@@ -91,6 +91,9 @@ class _Bridge(hl.autograd.Function):
         bridge.positions, bridge.unsupported = call.positions, {}
         # A plain tensor that is both saved and returned must have one handle.
         known = dict(zip(map(id, map(call.arguments.__getitem__, call.positions)), handles))
+        for x in context.dirty_tensors:
+            # It is a result now, and if it is saved, it has the history of one.
+            known[id(x)] = handle_of(x).copy()
 
         def handle(x: Any) -> Any:
             if id(x) not in known:

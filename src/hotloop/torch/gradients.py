@@ -46,8 +46,8 @@ def _add_without_crossing(link: Link, gradient: Tensor) -> bool:
 
 
 class _Passes:
-    def __init__(self, inputs: Sequence[Any] | None, retains: bool, tracks: bool) -> None:
-        self._inputs, self._tracks = inputs, tracks
+    def __init__(self, inputs: Sequence[Any] | None, retains: bool, tracks: bool, accumulates: bool) -> None:
+        self._inputs, self._tracks, self._accumulates = inputs, tracks, accumulates
         # A gradient that comes back from PyTorch may have to go through the same history again.
         self._retains = retains or bool(STAND_INS)
         self.found: dict[int, Any] = {}
@@ -78,7 +78,9 @@ class _Passes:
         may_cross = len(targets) < len(wanted) or STAND_INS
         links = [x for x in LINKS if id(x.plain) in wanted or not x.plain.is_leaf] if may_cross else []
         every_target = {*[target for _, target in targets], *links}
-        values = engine.differentiate(outputs, cotangents, every_target, self._retains, self._tracks)
+        values = engine.differentiate(
+            outputs, cotangents, every_target, self._retains, self._tracks, not self._accumulates
+        )
         crossing = []
         for tensor, target in targets:
             if target in values:
@@ -157,7 +159,7 @@ def differentiate(
     """Adds to the `grad` of the inputs or of every leaf, or else gives the inputs' gradients."""
     if not all(x.requires_grad for x in inputs or ()):
         raise RuntimeError("One of the differentiated Tensors does not require grad")
-    passes, previous = _Passes(inputs, retains, tracks), torch.is_grad_enabled()
+    passes, previous = _Passes(inputs, retains, tracks, accumulates), torch.is_grad_enabled()
     try:
         internals.set_grad_enabled(tracks)
         if STAND_INS and inputs is None:
