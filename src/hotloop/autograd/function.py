@@ -19,7 +19,7 @@ from hotloop.runtime.flush import READ_IN_JIT
 from hotloop.runtime.grad_mode import in_grad_mode
 from hotloop.runtime.state import is_grad_enabled, is_replayed
 from hotloop.runtime.tape import PythonNode
-from hotloop.runtime.values import Value, ValueType
+from hotloop.runtime.values import Value, ValueType, value_type
 
 
 class FunctionContext:
@@ -46,21 +46,17 @@ class FunctionContext:
         """With False, `backward` gets None and not zeros for a result that no gradient reached."""
         self._materializes = value
 
-    def _attach(
-        self, node: PythonNode, arguments: Sequence[Any], results: list[Any], types: list[ValueType | None]
-    ) -> list[Any]:
-        """Gives the results with the node for their history, and adds their types to `types`."""
+    def _attach(self, node: PythonNode, arguments: Sequence[Any], results: list[Any]) -> list[Any]:
+        """Gives the results with the node for their history."""
         self._node, constant, inputs = weakref.ref(node), set(map(id, self._constant_results)), set(map(id, arguments))
         attached, own_results = [], {}
         for n, y in enumerate(results):
             if not isinstance(y, Tensor):
                 attached.append(y)
-                types.append(None)
                 continue
             value = value_of(y)
             flows = value.type.dtype.is_inexact and id(y) not in constant
             attached.append(wrap(with_origin(value, (node, n) if flows else None)))
-            types.append(value.type)
             if flows and id(y) not in inputs:
                 own_results[id(y)] = n
         for n in own_results.values():
@@ -145,11 +141,8 @@ class Function:
             bound = inspect.signature(cls.forward).bind(*arguments)
             bound.apply_defaults()
             arguments = bound.args
-        tracked: list[Value | None] = []
-        are_tensors, tracks = [], is_grad_enabled()
+        tracked = [value_of(x) if would_cut_gradient(x) else None for x in arguments]
         for x in arguments:
-            are_tensors.append(is_tensor := isinstance(x, Tensor))
-            tracked.append(value_of(x) if is_tensor and tracks and x.requires_grad else None)
             if isinstance(x, (list, tuple, dict)) and any(map(would_cut_gradient, flatten(x)[0])):
                 raise TypeError(
                     f"{cls.__name__}.apply: a tensor inside a list, tuple or dict gets no gradient; "
@@ -159,7 +152,7 @@ class Function:
             raise RuntimeError(READ_IN_JIT)
         # Every view has been read by now, so one flush serves all the arguments.
         edges = [origin_of(value) if value else None for value in tracked]
-        context = FunctionContext(tuple(map(bool, edges)), are_tensors)
+        context = FunctionContext(tuple(map(bool, edges)), [isinstance(x, Tensor) for x in arguments])
         output = in_grad_mode(False, cls._forward, context, arguments)
         results = list(output) if isinstance(output, tuple) else [output]
         if not any(edges):
@@ -171,9 +164,9 @@ class Function:
         ):
             raise TypeError(f"{cls.__name__}.forward: no gradient flows from a {type(output).__name__}; return a tuple")
         input_types = [x.type if x else None for x in tracked]
-        result_types: list[ValueType | None] = []
+        result_types = [value_type(y.dtype, y.shape, y.device) if isinstance(y, Tensor) else None for y in results]
         node = PythonNode(edges, functools.partial(cls._pull_back, context, input_types, result_types))
-        return _packed(context._attach(node, arguments, results, result_types), output)
+        return _packed(context._attach(node, arguments, results), output)
 
     @classmethod
     def _forward(cls, context: FunctionContext, arguments: tuple[Any, ...]) -> Any:

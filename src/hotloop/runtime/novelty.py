@@ -7,6 +7,7 @@ from collections import deque
 from hotloop.runtime.tree import TREE, Recorded
 
 _FREE_MISSES, _MOST_DOUBLINGS = 8, 6
+_MOST_UNUSED_PLANS = 8
 _FULL_PURSE, _REFILL_PER_FLUSH = 3_000_000, 100
 """In microseconds of planning."""
 
@@ -16,7 +17,7 @@ class Novelty:
 
     def __init__(self) -> None:
         self.misses = self._skipped = 0
-        self.planned: deque[Recorded] = deque(maxlen=_FREE_MISSES)
+        self.planned: deque[Recorded] = deque(maxlen=_MOST_UNUSED_PLANS)
         """The latest traces that plans were made for."""
         self._left, self._spent_at = float(_FULL_PURSE), 0
 
@@ -29,7 +30,7 @@ class Novelty:
 
     @property
     def wastes_plans(self) -> bool:
-        return [recorded.visits for recorded in tuple(self.planned)].count(1) == _FREE_MISSES
+        return [recorded.visits for recorded in tuple(self.planned)].count(1) == _MOST_UNUSED_PLANS
 
     @property
     def is_usual(self) -> bool:
